@@ -1,0 +1,171 @@
+"""The schema of `results.json`: all that a report or `equiv accept` needs to know about a run."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+Verdict = Literal["pass", "fail", "error"]
+Stage = Literal[
+    "reference", "weights", "features", "prompt", "encoder", "embed", "prefill", "step",
+    "rules", "text", "golden", "wer", "graph",
+]  # fmt: skip
+Status = Literal["pass", "fail", "not applicable"]
+Normaliser = Literal["basic", "whisper-english"]
+
+NATIVE = "native"
+
+
+class Finding(BaseModel):
+    """One cause that fails the gate, however many cases it breaks."""
+
+    suite: str = ""
+    pipeline: str
+    case: str | None = None
+    """The case that the message describes; None when the finding is about the whole pipeline."""
+    stage: Stage
+    step: int | None = None
+    """0 is the decoder's first call (for CTC, the first frame)."""
+    message: str
+    """First line: the cause in one sentence. Further lines: evidence and what to look at."""
+    cases: list[str] = []
+    """Every case that fails this way."""
+    follows: str | None = None
+    """The failed pipeline that this one was derived from."""
+    tie: bool = False
+
+
+class WordErrors(BaseModel):
+    """Counts in words, or in characters for unspaced scripts."""
+
+    substitutions: int = 0
+    deletions: int = 0
+    insertions: int = 0
+    words: int = 0
+
+    @property
+    def errors(self) -> int:
+        return self.substitutions + self.deletions + self.insertions
+
+    @property
+    def rate(self) -> float:
+        return self.errors / max(self.words, 1)
+
+
+class WerSummary(BaseModel):
+    counts: WordErrors
+    wer: float
+    change: float | None = None
+    """Minus the golden's WER, over the clips whose audio and reference text are unchanged."""
+    interval: tuple[float, float] | None = None
+    """Paired bootstrap 95% interval of `change`. Context only."""
+
+
+class Choice(BaseModel):
+    id: int
+    token: str
+    logit: float
+
+
+class Divergence(BaseModel):
+    """The first token that differs, with each side's five best."""
+
+    step: int
+    after: str
+    """The text before it."""
+    native: list[Choice]
+    candidate: list[Choice]
+    gap: float
+    """How far apart `native` scored the two tokens."""
+
+
+class CaseResult(BaseModel):
+    status: Status = "pass"
+    text: str | None = None
+    """None for probes, and when the pipeline gave nothing."""
+    stop: str | None = None
+    stage: Stage | None = None
+    step: int | None = None
+    message: str | None = None
+    """Why it failed, or why it does not apply."""
+    error: float | None = None
+    """The largest logit error of any step."""
+    tolerance: float | None = None
+    step_errors: list[float] = []
+    stage_errors: dict[Stage, float] = {}
+    divergence: Divergence | None = None
+    word_errors: WordErrors | None = None
+
+
+class PipelineResult(BaseModel):
+    verdict: Verdict = "pass"
+    description: str = ""
+    """What ran, in a few words."""
+    precision: str = "fp32"
+    follows: str | None = None
+    wer: float | None = None
+    wer_overall: WerSummary | None = None
+    wer_by_language: dict[str, WerSummary] = {}
+    error: float | None = None
+    """The largest logit error of any case."""
+    headroom: float | None = None
+    """The smallest tolerance / error of any case. Below 1 fails."""
+    measures: dict[str, float] = {}
+    """Reduced precision: mean KL, worst-clip KL, top-1 agreement."""
+    not_checked: list[str] = []
+    seconds: float | None = None
+    """Time spent on the cases computed in this run; None when all came from the cache."""
+    computed: int = 0
+    reused: int = 0
+    cases: dict[str, CaseResult] = {}
+
+
+class Preview(BaseModel):
+    audio: str
+    """A `data:` URL."""
+    peaks: list[int]
+    """The waveform's outline, 0 to 100."""
+
+
+class CaseInfo(BaseModel):
+    probe: bool = False
+    description: str | None = None
+    """What a probe holds."""
+    language: str | None = None
+    seconds: float | None = None
+    source_text: str | None = None
+    reference_text: str | None = None
+    golden_text: str | None = None
+    saved_input: str | None = None
+    """A failing probe's input, relative to the report folder."""
+    rerun: str = ""
+    """The shell command that runs only this case."""
+    preview: Preview | None = None
+
+
+class SuiteResult(BaseModel):
+    verdict: Verdict = "pass"
+    complete: bool = True
+    error: str | None = None
+    """Why the suite could not be checked."""
+    model: str = ""
+    settings: dict[str, object] = {}
+    notes: list[str] = []
+    not_checked: list[str] = []
+    artefacts: dict[str, dict[str, str]] = {}
+    """Role (`model`, `adapter`, a pipeline's name) to file name to SHA-256."""
+    cases: dict[str, CaseInfo] = {}
+    pipelines: dict[str, PipelineResult] = {}
+    """In the order of the ladder, `native` first."""
+
+
+class Results(BaseModel):
+    format: Literal[1] = 1
+    verdict: Verdict
+    complete: bool = True
+    error: str | None = None
+    """Why nothing could be checked."""
+    findings: list[Finding] = []
+    suites: dict[str, SuiteResult] = {}
+    environment: dict[str, str] = {}
+    started: str = ""
+    seconds: float = 0.0
