@@ -1,0 +1,107 @@
+"""Decodes a case's audio, once, for every pipeline."""
+
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import soxr
+from numpy.typing import NDArray
+
+from harness.cases import containers, limits
+from harness.cases.case import Case
+from harness.errors import CannotCheckError
+
+# Manifests round their times, and MP3 decoders disagree on the padding.
+_ROUNDING_SECONDS = 0.1
+_UNKNOWN_LENGTH = 2**63 - 1
+_CUT_SHORT = "is truncated or damaged. Copy it again, or re-encode it."
+
+
+class _BadAudioError(Exception):
+    """The cause and the remedy, worded to follow the file's name."""
+
+
+def load_audio(case: Case, rate: int) -> NDArray[np.float32]:
+    """Mono samples at `rate`."""
+    samples, file_rate = _decode(case)
+    if file_rate == rate:
+        return samples
+    return np.asarray(soxr.resample(samples, file_rate, rate), dtype=np.float32)
+
+
+def inspect_audio(case: Case) -> float:
+    """The clip's seconds. Raises CannotCheckError if it cannot be used."""
+    samples, rate = _decode(case)
+    return len(samples) / rate
+
+
+def _decode(case: Case) -> tuple[NDArray[np.float32], int]:
+    assert case.path is not None
+    try:
+        _check_file(case.path)
+        with containers.readable(case.path) as file, soundfile.SoundFile(file) as sound:
+            return _read_clip(sound, case, case.path), sound.samplerate
+    except _BadAudioError as error:
+        cause = str(error)
+    except OSError as error:
+        cause = f"cannot be read: {error.strerror}. Check the path and its permissions."
+    except soundfile.LibsndfileError:
+        cause = "is not audio that can be decoded, or is damaged. Convert it to WAV, FLAC, MP3, Ogg or Opus."
+    raise CannotCheckError(f"{case.origin}: {case.path} {cause}")
+
+
+def _check_file(path: Path) -> None:
+    with path.open("rb") as file:
+        head = file.read(64)
+    if not head:
+        raise _BadAudioError("is empty. Copy it again, or remove the clip.")
+    if head.startswith(b"version https://git-lfs"):
+        raise _BadAudioError("is a Git LFS pointer, not audio. Run `git lfs pull`.")
+    if containers.is_cut_short(path):
+        raise _BadAudioError(_CUT_SHORT)
+
+
+def _read_clip(sound: soundfile.SoundFile, case: Case, path: Path) -> NDArray[np.float32]:
+    start, stop = _span(case, sound.frames, sound.samplerate)
+    try:
+        if start:
+            sound.seek(start)
+        channels = sound.read(stop - start, dtype="float32", always_2d=True)
+    except soundfile.LibsndfileError:
+        raise _BadAudioError(_CUT_SHORT) from None
+    estimated = sound.format == "MP3" and not containers.mp3_states_length(path)
+    if len(channels) < (1 if estimated else stop - start):
+        raise _BadAudioError(_CUT_SHORT)
+    if not np.isfinite(channels).all():
+        raise _BadAudioError("has NaN or infinite samples. Export it again from its source.")
+    return np.asarray(channels.mean(axis=1), dtype=np.float32)
+
+
+def _span(case: Case, frames: int, rate: int) -> tuple[int, int]:
+    """The clip's first frame and the one after its last, from the header alone."""
+    if frames == 0:
+        raise _BadAudioError("is empty: it has no samples. Record it again, or remove the clip.")
+    if frames == _UNKNOWN_LENGTH:
+        raise _BadAudioError("does not state its length. Encode it again, to a file and not to a pipe.")
+    length = frames / rate
+    end = length if case.duration is None else case.offset + case.duration
+    if case.offset >= length:
+        raise _BadAudioError(
+            f"lasts {length:g} s, so offset {case.offset:g} is past its end. Correct the offset."
+        )
+    if end > length + _ROUNDING_SECONDS:
+        raise _BadAudioError(
+            f"lasts {length:g} s, so the clip's end at {end:g} s is past its end. "
+            "Correct the duration, or copy the file again if it is truncated."
+        )
+    if case.offset == 0 and end > length - _ROUNDING_SECONDS:
+        end = length
+    if end - case.offset > limits.MAX_CLIP_SECONDS:
+        raise _BadAudioError(
+            f"gives a clip of {end - case.offset:g} s, over the limit of {limits.MAX_CLIP_SECONDS} s. "
+            "Split it, or select parts with offset and duration."
+        )
+    start, stop = round(case.offset * rate), min(round(end * rate), frames)
+    if stop <= start:
+        raise _BadAudioError("has no samples between the clip's offset and its end. Correct the duration.")
+    return start, stop

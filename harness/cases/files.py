@@ -1,0 +1,110 @@
+"""Reads a manifest's text, and finds the files that it names."""
+
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from harness.cases import limits
+from harness.cases.case import CaseKind
+from harness.errors import CannotCheckError
+
+# The second row cannot be decoded. Such files count as clips so that they are refused, not passed over.
+_AUDIO_SUFFIXES = {
+    ".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".au", ".caf", ".sph",
+    ".m4a", ".aac", ".wma", ".webm", ".amr",
+}  # fmt: skip
+
+
+def is_clip(path: Path) -> bool:
+    return path.suffix.lower() in _AUDIO_SUFFIXES or kind_of(path) == "feed"
+
+
+def kind_of(path: Path) -> CaseKind:
+    return "feed" if path.suffix.lower() == ".npz" else "audio"
+
+
+def read_text(path: Path) -> str:
+    """The file's text, with every line ending as a newline."""
+    if path.stat().st_size > limits.MAX_MANIFEST_BYTES:
+        raise CannotCheckError(
+            f"{path} is over the limit of {limits.MAX_MANIFEST_BYTES / 1e6:g} MB. Use a subset of its rows."
+        )
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise CannotCheckError(
+            f'{path}:{line}: not UTF-8 text. Save it as UTF-8 (in a spreadsheet, as "CSV UTF-8").'
+        ) from None
+    if "\0" in text:
+        raise CannotCheckError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+    if text.startswith("version https://git-lfs"):
+        raise CannotCheckError(f"{path} is a Git LFS pointer. Run `git lfs pull`.")
+    return text
+
+
+def numbered_lines(text: str) -> list[tuple[int, str]]:
+    """The lines that are not blank."""
+    # `splitlines` would also break at U+2028, which a transcript may hold.
+    return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+
+
+def refuse_too_many(count: int, source: Path) -> None:
+    if count > limits.MAX_CASES:
+        raise CannotCheckError(f"{source} is over the limit of {limits.MAX_CASES:,} cases. Use a subset.")
+
+
+def list_folder(folder: Path) -> list[Path]:
+    """Sorted, without hidden entries and the leftovers of macOS and Office."""
+    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX", "~$")))
+
+
+def walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Every file below the folder. Links are followed, but not in a circle."""
+    real = folder.resolve()
+    if real not in ancestors:
+        for path in list_folder(folder):
+            yield from walk(path, ancestors | {real}) if path.is_dir() else [path]
+
+
+def exists(path: Path) -> bool:
+    # Unlike `Path.is_file`, this does not raise on a name too long to be one.
+    return os.path.isfile(path)  # noqa: PTH113
+
+
+class FileFinder:
+    """Finds names as Windows and macOS would: whatever the slashes, case and Unicode form."""
+
+    def __init__(self, roots: Sequence[Path]) -> None:
+        self._roots = [root.absolute() for root in roots]
+        self._listings: dict[Path, dict[str, list[str]]] = {}
+
+    def find(self, name: str) -> Path:
+        """The file, or where it was first looked for."""
+        relative = os.path.expanduser(name.replace("\\", "/"))  # noqa: PTH111 (`Path` raises on "~1.wav")
+        for respell in (False, True):
+            for root in self._roots:
+                path = self._as_on_disk(root / relative) if respell else root / relative
+                if exists(path):
+                    return path
+        return self._roots[0] / relative
+
+    def _as_on_disk(self, path: Path) -> Path:
+        found = Path(path.anchor)
+        for part in path.parts[1:]:
+            spellings = self._listing(found).get(_loosely(part), [])
+            found /= spellings[0] if len(spellings) == 1 else part
+        return found
+
+    def _listing(self, folder: Path) -> dict[str, list[str]]:
+        if folder not in self._listings:
+            listing = self._listings[folder] = {}
+            if os.path.isdir(folder) and os.access(folder, os.R_OK):  # noqa: PTH112
+                for entry in folder.iterdir():
+                    listing.setdefault(_loosely(entry.name), []).append(entry.name)
+        return self._listings[folder]
+
+
+def _loosely(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
