@@ -1,0 +1,55 @@
+// A transcript beside those it is held against, and the token at which it first departs from native.
+
+const BASELINES = {
+  native: { name: "native", same: "Same text as native" },
+  golden: { name: "the golden", same: "Same text as the golden" },
+  reference: { name: "the reference text", same: "Same words as the reference text" },
+};
+
+function transcriptDiffs({ text, against }, pipeline) {
+  const baselines = Object.entries(against).filter(([baseline]) => !(baseline === "native" && pipeline === "native"));
+  const differing = baselines.filter(([, sides]) => sides);
+  const agreeing = baselines.filter(([, sides]) => !sides);
+  return [
+    differing.map(([baseline, [removed, added]]) =>
+      html(
+        "div.diff",
+        { "data-baseline": baseline },
+        html("h4", {}, `Against ${BASELINES[baseline].name}`),
+        textLine(baseline, removed, "del"),
+        textLine(pipeline, added, "ins"),
+      ),
+    ),
+    !differing.length && html("div.diff", {}, textLine(pipeline, [text])),
+    html("p.links", {}, agreeing.map(([key]) => html("span", {}, statusMark("pass"), BASELINES[key].same))),
+  ];
+}
+
+/** `runs` are unchanged and changed by turns. */
+function textLine(label, runs, changeTag) {
+  const pieces = runs.map((run, index) => (index % 2 ? html(changeTag, {}, run) : run));
+  const content = runs.some(Boolean) ? pieces : html("em.muted", {}, "empty");
+  return html("div.line", {}, html("span.muted", {}, label), html("p", { dir: "auto" }, content));
+}
+
+function firstDifferingToken({ step, after, gap, native, candidate }, pipeline) {
+  const position = after ? ["after ", html("q", { dir: "auto" }, after)] : "before any text";
+  return [
+    html("p", {}, `At step ${step}, `, position, `. Native scored the two tokens ${gap} apart.`),
+    html("div.pair", {}, topChoices("native", native), topChoices(pipeline, candidate)),
+  ];
+}
+
+function topChoices(pipeline, choices) {
+  const rows = choices.map(({ id, token, logit }) =>
+    html(
+      "tr",
+      {},
+      html("td", {}, html("code.token", { dir: "auto" }, JSON.stringify(token))),
+      html("td.number", {}, `${id}`),
+      html("td.number", {}, logit),
+    ),
+  );
+  const header = html("tr", {}, html("th", {}, pipeline), html("th.number", {}, "id"), html("th.number", {}, "logit"));
+  return html("div.scroll", {}, html("table.choices", {}, html("thead", {}, header), html("tbody", {}, rows)));
+}

@@ -1,0 +1,88 @@
+"""A short summary for a pull request or a CI job page.
+
+Text from a run appears only inside code spans and fences, where markup, links and mentions are inert.
+"""
+
+import re
+from collections.abc import Iterator
+
+from harness.report import wording
+from harness.report.terminal import format_error, format_finding
+from harness.results import Results, SuiteResult, Verdict
+
+MAX_CHARACTERS = 15_000
+"""Within GitHub's 65,536 for a comment, even counted as bytes."""
+MAX_FINDINGS = 5
+MAX_LINES = 12
+MAX_LINE_LENGTH = 240
+
+_ICONS: dict[Verdict, str] = {"pass": "✅", "fail": "❌", "error": "⚠️"}
+
+
+def render_markdown(results: Results) -> str:
+    summary = ""
+    for block in _blocks(results):
+        if len(summary) + len(block) > MAX_CHARACTERS:
+            return f"{summary}The rest is in the HTML report.\n"
+        summary += f"{block}\n\n"
+    return summary.removesuffix("\n")
+
+
+def _blocks(results: Results) -> Iterator[str]:
+    """Most important first, since the end may be cut."""
+    partial = " (partial run)" if wording.is_partial(results) else ""
+    yield f"## {_ICONS[results.verdict]} {wording.VERDICT_TITLES[results.verdict]}{partial}"
+    if results.verdict == "pass":
+        yield wording.cause(results)
+    if omissions := wording.not_checked(results):
+        yield f"Not checked:\n\n{_bullets(omissions)}"
+    for error in wording.errors(results):
+        yield _fenced(format_error(error))
+    for finding in results.findings[:MAX_FINDINGS]:
+        yield _fenced(format_finding(finding))
+    if further := results.findings[MAX_FINDINGS:]:
+        yield f"The HTML report has {wording.count(len(further), 'more finding')}."
+    for name, suite in results.suites.items():
+        if suite.pipelines:
+            yield f"### {_code(name)}\n\n{_table(suite)}"
+        if suite.notes:
+            yield _bullets(suite.notes)
+
+
+def _table(suite: SuiteResult) -> str:
+    # A bar ends a cell even inside a code span, and renderers disagree on how to escape one.
+    rows = [
+        wording.pipeline_row(_code(name.replace("|", "¦")), each) for name, each in suite.pipelines.items()
+    ]
+    alignment = [":--", ":--"] + ["--:"] * (len(wording.PIPELINE_COLUMNS) - 2)
+    return "\n".join(f"| {' | '.join(row)} |" for row in [wording.PIPELINE_COLUMNS, alignment, *rows])
+
+
+def _bullets(items: list[str]) -> str:
+    return "\n".join(f"- {_code(item)}" for item in _first_lines(items))
+
+
+def _code(text: str) -> str:
+    text = _clipped(wording.printable(text))
+    ticks = _backticks_outnumbering(text)
+    return f"{ticks} {text} {ticks}" if "`" in text or not text else f"`{text}`"
+
+
+def _fenced(text: str) -> str:
+    text = "\n".join(map(_clipped, _first_lines(text.split("\n"))))
+    fence = _backticks_outnumbering(text).ljust(3, "`")
+    return f"{fence}text\n{text}\n{fence}"
+
+
+def _backticks_outnumbering(text: str) -> str:
+    return "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+
+
+def _first_lines(lines: list[str]) -> list[str]:
+    if len(lines) <= MAX_LINES:
+        return lines
+    return [*lines[: MAX_LINES - 1], f"… and {len(lines) - MAX_LINES + 1} more"]
+
+
+def _clipped(line: str) -> str:
+    return line if len(line) <= MAX_LINE_LENGTH else f"{line[: MAX_LINE_LENGTH - 1]}…"
