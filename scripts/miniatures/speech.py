@@ -41,7 +41,8 @@ def with_answer(prompt: Batch, tokenizer: PreTrainedTokenizerBase, text: str) ->
 
 def generate_text(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, inputs: Batch) -> str:
     start = inputs["input_ids"].shape[1] if "input_ids" in inputs else 0
-    return tokenizer.decode(model.generate(**inputs, max_new_tokens=80)[0, start:], skip_special_tokens=True)
+    ids = model.generate(**inputs, max_length=start + 80)
+    return tokenizer.decode(ids[0, start:], skip_special_tokens=True)
 
 
 @torch.no_grad()
