@@ -129,14 +129,22 @@ def test_a_long_matrix_is_drawn_in_parts(show):
     assert len(listed(page)) == 41
 
 
+def test_a_large_report_is_compressed_and_still_opens(show, monkeypatch):
+    plain = render_html(broken_step())
+    monkeypatch.setattr("harness.report.html.MAX_PLAIN_BYTES", 0)
+    assert len(render_html(broken_step())) < len(plain)
+    expect(show(broken_step(), address("zh_1")).locator("ins").first).to_have_text("汽")
+
+
 def test_a_finding_links_to_its_evidence(show):
     page = show(broken_step())
     page.get_by_role("link", name="Open en_2").first.click()
     case = page.get_by_role("dialog")
     expect(case.locator("[aria-current=true]")).to_contain_text("manual")
-    for baseline in ("native", "golden", "reference"):
-        assert case.locator(f"[data-baseline={baseline}] del").all_text_contents() == ["tomorrow"]
-        assert case.locator(f"[data-baseline={baseline}] ins").all_text_contents() == ["to morrow"]
+    headings = case.locator(".diff h4").all_text_contents()
+    assert headings == ["Against native and the golden", "Against the reference text"]
+    assert case.locator("del").all_text_contents() == ["tomorrow"] * 2
+    assert case.locator("ins").all_text_contents() == ["to morrow"] * 2
     assert case.locator(".choices tbody tr:first-child code").all_text_contents() == ['" tomorrow"', '" to"']
     assert (case.locator(".plot rect").count(), case.locator(".plot rect.over").count()) == (23, 22)
     assert case.locator(".command code").inner_text() == "pytest -m equivalence -k en_2"

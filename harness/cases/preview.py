@@ -12,7 +12,7 @@ from harness.results import Preview
 
 PREVIEW_RATE = 16_000
 PEAK_COUNT = 120
-MP3_COMPRESSION = 0.6
+MP3_COMPRESSION = 0.75
 
 
 def make_preview(samples: NDArray[np.float32], rate: int) -> Preview:

@@ -26,8 +26,8 @@ def word_error_rates(results: Results) -> Html | None:
     if not suites:
         return None
     explanation = (
-        "Total errors over total words; characters for unspaced scripts. Changes are in percentage points. "
-        "The interval is a paired bootstrap, given as context and never a reason to pass."
+        "By character for unspaced scripts. Changes are in percentage points; "
+        "their paired bootstrap interval is context, never a reason to pass."
     )
     return tag("section", tag("h2", "Word error rate"), tag("p.muted", explanation), suites, id="wer")
 

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import zlib
 from pathlib import Path
 
 from harness.report import accuracy, overview, provenance, wording
@@ -10,9 +11,12 @@ from harness.report.case_data import case_data
 from harness.report.markup import Html, tag
 from harness.results import Results
 
+MAX_PLAIN_BYTES = 20_000_000
+"""More case data than this is compressed: thousands of failures carry twice as much evidence."""
+
 _ASSETS = Path(__file__).parent / "assets"
 _STYLES = ("theme.css", "page.css", "case.css")
-_SCRIPTS = ("dom.js", "links.js", "charts.js", "transcripts.js", "case.js", "matrix.js", "main.js")
+_SCRIPTS = ("data.js", "dom.js", "links.js", "charts.js", "transcripts.js", "case.js", "matrix.js", "main.js")
 
 
 def render_html(results: Results) -> str:
@@ -33,7 +37,7 @@ def render_html(results: Results) -> str:
         accuracy.word_error_rates(results),
         provenance.run_details(results),
     )
-    data = tag("script", _inert_json(case_data(results)), type="application/json", id="case-data")
+    data = _data_element(case_data(results))
     return "<!doctype html>\n" + tag("html", head, tag("body", page, data, tag("script", script)), lang="en")
 
 
@@ -48,6 +52,11 @@ def _security_policy(script: str) -> Html:
     return Html(f'<meta http-equiv="Content-Security-Policy" content="{policy}">')
 
 
-def _inert_json(data: object) -> Html:
-    """Without a literal `<`, no transcript can close the script element."""
-    return Html(json.dumps(data, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c"))
+def _data_element(data: object) -> Html:
+    # Without a literal `<`, no transcript can close the element.
+    text = json.dumps(data, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
+    encoded = text.encode()
+    if len(encoded) <= MAX_PLAIN_BYTES:
+        return tag("script", Html(text), type="application/json", id="case-data")
+    packed = base64.b64encode(zlib.compress(encoded, level=4)).decode()
+    return tag("script", Html(packed), type="application/zlib", id="case-data")

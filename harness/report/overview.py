@@ -11,6 +11,8 @@ MAX_LINKED_CASES = 8
 def banner(results: Results) -> Html:
     partial = wording.is_partial(results)
     omissions = wording.not_checked(results)
+    cause = wording.cause(results)
+    errors = [error.partition("\n")[0] for error in wording.errors(results)]
     return tag(
         f"header.banner.{results.verdict}",
         tag(
@@ -19,7 +21,8 @@ def banner(results: Results) -> Html:
             wording.VERDICT_TITLES[results.verdict],
             tag("span.badge", "partial run") if partial else None,
         ),
-        tag("p.cause", wording.cause(results)),
+        tag("p.cause", cause),
+        (tag("p", tag("strong", "Could not be checked: "), error) for error in errors if error != cause),
         tag("p", "This verdict covers only the part of the gate that ran.") if partial else None,
         tag("p", tag("strong", "Not checked: "), "; ".join(omissions)) if omissions else None,
     )
@@ -45,8 +48,8 @@ def _ladder(name: str, suite: SuiteResult, found: list[Finding]) -> Html:
     probes = sum(case.probe for case in suite.cases.values())
     facts = [
         suite.model,
-        wording.count(len(suite.cases) - probes, "case"),
-        wording.count(probes, "probe") if probes else "",
+        wording.count(len(suite.cases), "case")
+        + (f", including {wording.count(probes, 'probe')}" if probes else ""),
         "" if suite.complete else "partial run",
     ]
     rungs = (_rung(key, each, stages.get(key), key == first_broken) for key, each in suite.pipelines.items())

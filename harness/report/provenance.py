@@ -15,8 +15,8 @@ def run_details(results: Results) -> Html:
     return tag(
         "section",
         tag("h2", "What ran"),
-        (_suite(name, suite) for name, suite in results.suites.items()),
         tag("details", tag("summary", "Versions and machine"), _definitions(run)),
+        (_suite(name, suite) for name, suite in results.suites.items() if suite.pipelines or suite.model),
         id="run",
     )
 

@@ -58,7 +58,7 @@ def headroom(ratio: float | None) -> str:
         return ABSENT
     if ratio >= 1000:
         return ">999x"
-    return f"{ratio:.1f}x" if ratio >= 1 else f"{magnitude(ratio)}x"
+    return f"{ratio:.1f}x" if ratio >= 1 else "none"
 
 
 def cases_passed(pipeline: PipelineResult) -> str:

@@ -43,7 +43,7 @@ function outcomeView(item, outcome, pipeline) {
   return [
     outcome.message && outcomeMessage(outcome),
     figures({
-      "failed at": outcome.stage,
+      "failed stage": outcome.stage,
       step: outcome.step,
       "largest logit error": outcome.error,
       tolerance: outcome.tolerance,

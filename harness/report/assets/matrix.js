@@ -13,7 +13,8 @@ class Matrix {
     this.#suites = suites;
     this.#filters = filterForm(suites);
     this.#filters.addEventListener("input", () => this.#draw());
-    fill(container, html("h2", {}, "Cases"), this.#filters, this.#tables);
+    const legend = html("small", {}, "A pass shows its largest logit error; a failure, its stage.");
+    fill(container, html("h2", {}, "Cases ", legend), this.#filters, this.#tables);
     this.#draw();
   }
 

@@ -7,22 +7,29 @@ const BASELINES = {
 };
 
 function transcriptDiffs({ text, against }, pipeline) {
-  const baselines = Object.entries(against).filter(([baseline]) => !(baseline === "native" && pipeline === "native"));
-  const differing = baselines.filter(([, sides]) => sides);
-  const agreeing = baselines.filter(([, sides]) => !sides);
+  const baselines = Object.keys(against).filter((baseline) => baseline !== pipeline || pipeline !== "native");
+  // The golden usually is native's text, and one diff then serves both.
+  const diffs = new Map();
+  for (const baseline of baselines.filter((baseline) => against[baseline])) {
+    const key = JSON.stringify(against[baseline]);
+    diffs.set(key, [...(diffs.get(key) ?? []), baseline]);
+  }
+  const agreement = (baseline) => html("span", {}, statusMark("pass"), BASELINES[baseline].same);
   return [
-    differing.map(([baseline, [removed, added]]) =>
-      html(
-        "div.diff",
-        { "data-baseline": baseline },
-        html("h4", {}, `Against ${BASELINES[baseline].name}`),
-        textLine(baseline, removed, "del"),
-        textLine(pipeline, added, "ins"),
-      ),
-    ),
-    !differing.length && html("div.diff", {}, textLine(pipeline, [text])),
-    html("p.links", {}, agreeing.map(([key]) => html("span", {}, statusMark("pass"), BASELINES[key].same))),
+    [...diffs.values()].map((alike) => diffBox(alike, against[alike[0]], pipeline)),
+    !diffs.size && html("div.diff", {}, textLine(pipeline, [text])),
+    html("p.links", {}, baselines.filter((baseline) => !against[baseline]).map(agreement)),
   ];
+}
+
+function diffBox(baselines, [removed, added], pipeline) {
+  return html(
+    "div.diff",
+    {},
+    html("h4", {}, `Against ${baselines.map((baseline) => BASELINES[baseline].name).join(" and ")}`),
+    textLine(baselines[0], removed, "del"),
+    textLine(pipeline, added, "ins"),
+  );
 }
 
 /** `runs` are unchanged and changed by turns. */
