@@ -1,5 +1,6 @@
 """Decodes a case's audio, once, for every pipeline."""
 
+import io
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from harness.errors import CannotCheckError
 
 # Manifests round their times, and MP3 decoders disagree on the padding.
 _ROUNDING_SECONDS = 0.1
+# An MP3 frame borrows bits from earlier ones, so what directly follows a seek decodes as silence.
+_MP3_LEAD_IN_SECONDS = 3
 _UNKNOWN_LENGTH = 2**63 - 1
 _CUT_SHORT = "is truncated or damaged. Copy it again, or re-encode it."
 
@@ -39,14 +42,21 @@ def _decode(case: Case) -> tuple[NDArray[np.float32], int]:
     assert case.path is not None
     try:
         _check_file(case.path)
-        with containers.readable(case.path) as file, soundfile.SoundFile(file) as sound:
-            return _read_clip(sound, case, case.path), sound.samplerate
+        container = containers.examine(case.path)
+        if container.cut_short:
+            raise _BadAudioError(_CUT_SHORT)
+        # An open file, not a name, so that the content decides the format.
+        file = io.BytesIO(container.corrected) if container.corrected else case.path.open("rb")
+        with file, soundfile.SoundFile(file) as sound:
+            return _read_clip(sound, case, container.length_is_estimate), sound.samplerate
     except _BadAudioError as error:
         cause = str(error)
     except OSError as error:
         cause = f"cannot be read: {error.strerror}. Check the path and its permissions."
     except soundfile.LibsndfileError:
-        cause = "is not audio that can be decoded, or is damaged. Convert it to WAV, FLAC, MP3, Ogg or Opus."
+        cause = (
+            "is not audio that can be decoded, or is truncated. Convert it to WAV, FLAC, MP3, Ogg or Opus."
+        )
     raise CannotCheckError(f"{case.origin}: {case.path} {cause}")
 
 
@@ -57,20 +67,18 @@ def _check_file(path: Path) -> None:
         raise _BadAudioError("is empty. Copy it again, or remove the clip.")
     if head.startswith(b"version https://git-lfs"):
         raise _BadAudioError("is a Git LFS pointer, not audio. Run `git lfs pull`.")
-    if containers.is_cut_short(path):
-        raise _BadAudioError(_CUT_SHORT)
 
 
-def _read_clip(sound: soundfile.SoundFile, case: Case, path: Path) -> NDArray[np.float32]:
+def _read_clip(sound: soundfile.SoundFile, case: Case, length_is_estimate: bool) -> NDArray[np.float32]:
     start, stop = _span(case, sound.frames, sound.samplerate)
+    lead_in = min(start, _MP3_LEAD_IN_SECONDS * sound.samplerate) if sound.format == "MP3" else 0
     try:
-        if start:
-            sound.seek(start)
-        channels = sound.read(stop - start, dtype="float32", always_2d=True)
+        if start > lead_in:
+            sound.seek(start - lead_in)
+        channels = sound.read(lead_in + stop - start, dtype="float32", always_2d=True)[lead_in:]
     except soundfile.LibsndfileError:
         raise _BadAudioError(_CUT_SHORT) from None
-    estimated = sound.format == "MP3" and not containers.mp3_states_length(path)
-    if len(channels) < (1 if estimated else stop - start):
+    if len(channels) < (1 if length_is_estimate else stop - start):
         raise _BadAudioError(_CUT_SHORT)
     if not np.isfinite(channels).all():
         raise _BadAudioError("has NaN or infinite samples. Export it again from its source.")

@@ -3,7 +3,9 @@
 import io
 import struct
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
+
+from harness.cases import mp3
 
 # A program that writes WAV to a pipe cannot know the size, and puts 0 or a number near 2 or 4 GiB.
 _STREAMED_SIZES = 0x7FFF0000
@@ -12,37 +14,28 @@ _OGG_HEADER = 27
 _OGG_LAST_PAGE = 0x04
 
 
-def is_cut_short(path: Path) -> bool:
-    """For WAV and Ogg. FLAC and MP3 show it when they are decoded."""
+class Container(NamedTuple):
+    cut_short: bool = False
+    """FLAC, and MP3 that states its length, show this only when they are decoded."""
+    length_is_estimate: bool = False
+    corrected: bytes | None = None
+    """What to decode in place of a file whose length libsndfile would get wrong."""
+
+
+def examine(path: Path) -> Container:
+    if frames := mp3.scan(path):
+        return Container(frames.cut_short, length_is_estimate=True, corrected=frames.with_length)
+    size = path.stat().st_size
     with path.open("rb") as file:
-        size = path.stat().st_size
         if file.read(4) == b"OggS":
             file.seek(max(0, size - 2 * _LONGEST_OGG_PAGE))
-            return not _holds_last_ogg_page(file.read())
+            return Container(cut_short=not _holds_last_ogg_page(file.read()))
         start, declared = _wav_data(file)
-    return size - start < declared < _STREAMED_SIZES
-
-
-def readable(path: Path) -> BinaryIO:
-    """The open file; or a corrected copy of a streamed WAV of size 0, which libsndfile takes for empty."""
-    with path.open("rb") as file:
-        start, declared = _wav_data(file)
-        streamed = start and not declared and file.read(4) not in (b"LIST", b"id3 ", b"")
-    if not streamed:
-        return path.open("rb")
-    content = bytearray(path.read_bytes())
-    content[4:8] = content[start - 4 : start] = b"\xff" * 4
-    return io.BytesIO(content)
-
-
-def mp3_states_length(path: Path) -> bool:
-    """Without a Xing or Info frame, the length that libsndfile gives is only an estimate."""
-    with path.open("rb") as file:
-        head = file.read(10)
-        if head.startswith(b"ID3"):
-            file.seek(sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:]))), io.SEEK_CUR)
-        frame = file.read(64)
-    return b"Xing" in frame or b"Info" in frame
+        if start and not declared and file.read(4) not in (b"LIST", b"id3 ", b""):
+            content = bytearray(path.read_bytes())
+            content[4:8] = content[start - 4 : start] = b"\xff" * 4
+            return Container(corrected=bytes(content))
+    return Container(cut_short=size - start < declared < _STREAMED_SIZES)
 
 
 def _wav_data(file: BinaryIO) -> tuple[int, int]:

@@ -33,7 +33,7 @@ def read_cases(path: Path) -> list[Case]:
     problems.raise_any(path)
     if not cases:
         raise CannotCheckError(
-            f"{path} holds no clips. Point `clips` at a manifest with rows, or a folder of audio or .npz files."
+            f"{path} holds no clips. Point `clips` at a manifest with rows, or a folder of audio files."
         )
     return cases
 

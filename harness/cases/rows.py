@@ -70,6 +70,9 @@ class _RowReader:
         self._text_columns: Sequence[str] = columns.TEXT
         if self._has_files and set(columns.TEXT).isdisjoint(names):
             self._text_columns = _unnamed_text_columns(path, table.rows, names)
+        # A column left blank throughout was never filled in; it does not say that every clip is silent.
+        if table.delimiter and not any(_cell(row, self._text_columns)[1] for row in table.rows):
+            self._text_columns = ()
         timing = columns.OFFSET + columns.DURATION + columns.END
         times = [
             row.cells[name] for name in timing if name in names for row in table.rows if name in row.cells

@@ -6,6 +6,9 @@ from collections.abc import Iterable
 
 _DECIMAL_COMMA = re.compile(r"\d*,\d+")
 _MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
+_GROUPED_WITH_FRACTION = re.compile(
+    r"(?P<whole>\d{1,3}(?P<mark>[.,\s])\d{3})(?!(?P=mark))[.,](?P<fraction>\d+)"
+)
 
 
 def shows_decimal_comma(values: Iterable[object]) -> bool:
@@ -23,6 +26,8 @@ def parse_seconds(value: object, *, decimal_comma: bool = False) -> float:
             f'"{text}" may have a decimal mark or a thousands separator. '
             "Use decimal points throughout, and no separators."
         )
+    if both_marks := _GROUPED_WITH_FRACTION.fullmatch(text):
+        text = re.sub(r"\D", "", both_marks["whole"]) + "." + both_marks["fraction"]
     try:
         seconds = float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
     except ValueError:

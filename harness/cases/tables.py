@@ -35,7 +35,6 @@ def read_table(path: Path, problems: Problems) -> Table:
     """The content decides the format, since NeMo's JSON Lines are often named `.json`."""
     text = read_text(path)
     lines = numbered_lines(text)
-    refuse_too_many(len(lines) - 1 if path.suffix.lower() != ".json" else 0, path)
     if not lines:
         return Table([])
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or lines[0][1].lstrip().startswith("{"):
@@ -89,6 +88,7 @@ def _not_json(error: json.JSONDecodeError) -> str:
 
 
 def _delimited_table(path: Path, text: str, lines: list[tuple[int, str]], problems: Problems) -> Table:
+    refuse_too_many(len(lines) - _LINES_BEFORE_HEADER, path)
     header_line, delimiter = _find_header(path, lines)
     body = text.split("\n", header_line - 1)[-1]
     (_, header), *records = _records(path, body, header_line, delimiter)
