@@ -14,8 +14,8 @@ from harness.errors import CannotCheckError
 
 # Manifests round their times, and MP3 decoders disagree on the padding.
 _ROUNDING_SECONDS = 0.1
-# An MP3 frame borrows bits from earlier ones, so what directly follows a seek decodes as silence.
 _MP3_LEAD_IN_SECONDS = 3
+_MOST_FRAMES_IN_VORBIS_PAGE = 255 * 4096
 _UNKNOWN_LENGTH = 2**63 - 1
 _CUT_SHORT = "is truncated or damaged. Copy it again, or re-encode it."
 
@@ -71,11 +71,11 @@ def _check_file(path: Path) -> None:
 
 def _read_clip(sound: soundfile.SoundFile, case: Case, length_is_estimate: bool) -> NDArray[np.float32]:
     start, stop = _span(case, sound.frames, sound.samplerate)
-    lead_in = min(start, _MP3_LEAD_IN_SECONDS * sound.samplerate) if sound.format == "MP3" else 0
+    first = max(0, _safe_seek_point(sound, start))
     try:
-        if start > lead_in:
-            sound.seek(start - lead_in)
-        channels = sound.read(lead_in + stop - start, dtype="float32", always_2d=True)[lead_in:]
+        if first:
+            sound.seek(first)
+        channels = sound.read(stop - first, dtype="float32", always_2d=True)[start - first :]
     except soundfile.LibsndfileError:
         raise _BadAudioError(_CUT_SHORT) from None
     if len(channels) < (1 if length_is_estimate else stop - start):
@@ -83,6 +83,16 @@ def _read_clip(sound: soundfile.SoundFile, case: Case, length_is_estimate: bool)
     if not np.isfinite(channels).all():
         raise _BadAudioError("has NaN or infinite samples. Export it again from its source.")
     return np.asarray(channels.mean(axis=1), dtype=np.float32)
+
+
+def _safe_seek_point(sound: soundfile.SoundFile, start: int) -> int:
+    if sound.format == "MP3":
+        # A frame borrows bits from earlier ones, so what directly follows a seek decodes as silence.
+        return start - _MP3_LEAD_IN_SECONDS * int(sound.samplerate)
+    if sound.subtype == "VORBIS":
+        # libsndfile lands on the wrong sample when it seeks into the last page.
+        return min(start, int(sound.frames) - _MOST_FRAMES_IN_VORBIS_PAGE)
+    return start
 
 
 def _span(case: Case, frames: int, rate: int) -> tuple[int, int]:
