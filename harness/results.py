@@ -101,6 +101,8 @@ class PipelineResult(BaseModel):
     description: str = ""
     """What ran, in a few words."""
     precision: str = "fp32"
+    problem: str | None = None
+    """Why the pipeline could not be checked."""
     follows: str | None = None
     wer: float | None = None
     wer_overall: WerSummary | None = None
@@ -142,6 +144,31 @@ class CaseInfo(BaseModel):
     preview: Preview | None = None
 
 
+class GoldenCase(BaseModel):
+    text: str
+    reference_text: str | None = None
+    word_errors: WordErrors | None = None
+    language: str | None = None
+    input: str
+    """A digest of the clip's bytes, or of the source text."""
+    stop: str
+    prompt: list[int] = []
+    audio_tokens: int | None = None
+    tokens: list[int]
+    ties: list[tuple[int, int | None]] = []
+
+
+class Golden(BaseModel):
+    """`golden/<suite>.json`: what `native` said when it was last reviewed."""
+
+    format: Literal[1] = 1
+    model: dict[str, str]
+    settings: dict[str, object]
+    normaliser: str
+    environment: dict[str, str] = {}
+    cases: dict[str, GoldenCase]
+
+
 class SuiteResult(BaseModel):
     verdict: Verdict = "pass"
     complete: bool = True
@@ -156,6 +183,8 @@ class SuiteResult(BaseModel):
     cases: dict[str, CaseInfo] = {}
     pipelines: dict[str, PipelineResult] = {}
     """In the order of the ladder, `native` first."""
+    golden: Golden | None = None
+    """What recording this run would write. None for a partial run."""
 
 
 class Results(BaseModel):

@@ -1,0 +1,1 @@
+"""Manifests, audio and probes: the inputs of a suite."""

@@ -54,9 +54,7 @@ def _decode(case: Case) -> tuple[NDArray[np.float32], int]:
     except OSError as error:
         cause = f"cannot be read: {error.strerror}. Check the path and its permissions."
     except soundfile.LibsndfileError:
-        cause = (
-            "is not audio that can be decoded, or is truncated. Convert it to WAV, FLAC, MP3, Ogg or Opus."
-        )
+        cause = "is not audio that can be decoded, or is truncated. Convert it to WAV, FLAC, MP3, Ogg or Opus."
     raise CannotCheckError(f"{case.origin}: {case.path} {cause}")
 
 
@@ -104,9 +102,7 @@ def _span(case: Case, frames: int, rate: int) -> tuple[int, int]:
     length = frames / rate
     end = length if case.duration is None else case.offset + case.duration
     if case.offset >= length:
-        raise _BadAudioError(
-            f"lasts {length:g} s, so offset {case.offset:g} is past its end. Correct the offset."
-        )
+        raise _BadAudioError(f"lasts {length:g} s, so offset {case.offset:g} is past its end. Correct the offset.")
     if end > length + _ROUNDING_SECONDS:
         raise _BadAudioError(
             f"lasts {length:g} s, so the clip's end at {end:g} s is past its end. "
@@ -123,3 +119,12 @@ def _span(case: Case, frames: int, rate: int) -> tuple[int, int]:
     if stop <= start:
         raise _BadAudioError("has no samples between the clip's offset and its end. Correct the duration.")
     return start, stop
+
+
+def wav_bytes(samples: NDArray[np.float32], rate: int) -> bytes:
+    """As 16-bit, which every reader takes, unless that would change a sample."""
+    pcm = np.clip(samples * 32768, -32768, 32767).astype(np.int16)
+    is_exact = np.array_equal(pcm / np.float32(32768), samples)
+    stream = io.BytesIO()
+    soundfile.write(stream, pcm if is_exact else samples, rate, "PCM_16" if is_exact else "FLOAT", format="WAV")
+    return stream.getvalue()

@@ -11,7 +11,7 @@ from pathlib import Path
 from harness.cases.case import Case
 from harness.cases.problems import Problems
 
-_RESERVED_PREFIX = "probe:"
+_RESERVED_PREFIXES = ("probe:", "check:")
 
 
 def assign_ids(cases: list[Case], root: Path, problems: Problems) -> list[Case]:
@@ -34,8 +34,8 @@ def assign_ids(cases: list[Case], root: Path, problems: Problems) -> list[Case]:
 def _check_ids(cases: list[Case], problems: Problems) -> None:
     by_id: dict[str, Case] = {}
     for case in cases:
-        if case.id.startswith(_RESERVED_PREFIX):
-            problems.add(case.origin, f'ids that start with "{_RESERVED_PREFIX}" are reserved. Rename it.')
+        if case.id.startswith(_RESERVED_PREFIXES):
+            problems.add(case.origin, f"ids that start with {' or '.join(_RESERVED_PREFIXES)} are reserved. Rename it.")
         if re.search(r"[\x00-\x1f\ud800-\udfff]", case.id):
             problems.add(case.origin, f"the id {case.id!r} has a character that is not text. Rename it.")
         if (first := by_id.setdefault(case.id, case)) is not case:

@@ -49,9 +49,7 @@ def _recordings(folder: Path, problems: Problems) -> dict[str, Case | None]:
         elif not line.value:
             problems.add(line.origin, "names no file. Write `RECORDING PATH`.")
         else:
-            cases[key] = Case(
-                id=key, kind="audio", origin=line.origin, path=finder.find(line.value.strip('"'))
-            )
+            cases[key] = Case(id=key, kind="audio", origin=line.origin, path=finder.find(line.value.strip('"')))
     return cases
 
 
@@ -62,9 +60,7 @@ def _roots(folder: Path) -> list[Path]:
     return [*recipes[:1], folder, folder.parent, folder.parent.parent]
 
 
-def _segments(
-    lines: dict[str, Line], recordings: dict[str, Case | None], problems: Problems
-) -> dict[str, Case | None]:
+def _segments(lines: dict[str, Line], recordings: dict[str, Case | None], problems: Problems) -> dict[str, Case | None]:
     decimal_comma = shows_decimal_comma(field for line in lines.values() for field in line.value.split()[1:])
     cases: dict[str, Case | None] = dict.fromkeys(lines)
     for key, line in lines.items():

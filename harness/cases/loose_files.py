@@ -22,7 +22,5 @@ def read_loose_files(paths: Sequence[Path], root: Path, problems: Problems) -> l
         except CannotCheckError as error:
             problems.add(origin, str(error))
             text = None
-        cases.append(
-            Case(id="", kind=kind_of(path), origin=origin, path=path.absolute(), reference_text=text)
-        )
+        cases.append(Case(id="", kind=kind_of(path), origin=origin, path=path.absolute(), reference_text=text))
     return cases

@@ -59,9 +59,7 @@ def _read_file(path: Path, problems: Problems) -> list[Case]:
     if path.name in KALDI_FILES and (path.parent / "wav.scp").is_file():
         return read_kaldi(path.parent, problems)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".gz", ".zip", ".tar"):
-        raise CannotCheckError(
-            f"{path}: {path.suffix} files are not read. Save it as UTF-8 CSV or JSON Lines."
-        )
+        raise CannotCheckError(f"{path}: {path.suffix} files are not read. Save it as UTF-8 CSV or JSON Lines.")
     return read_rows(path, problems)
 
 
@@ -80,6 +78,5 @@ def _check_cases(cases: list[Case], problems: Problems) -> None:
         if case.kind != cases[0].kind:
             problems.add(
                 case.origin,
-                f"this is {case.kind} input, but {cases[0].origin} is {cases[0].kind}. "
-                "Give each kind its own suite.",
+                f"this is {case.kind} input, but {cases[0].origin} is {cases[0].kind}. Give each kind its own suite.",
             )

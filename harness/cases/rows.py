@@ -74,9 +74,7 @@ class _RowReader:
         if table.delimiter and not any(_cell(row, self._text_columns)[1] for row in table.rows):
             self._text_columns = ()
         timing = columns.OFFSET + columns.DURATION + columns.END
-        times = [
-            row.cells[name] for name in timing if name in names for row in table.rows if name in row.cells
-        ]
+        times = [row.cells[name] for name in timing if name in names for row in table.rows if name in row.cells]
         # Spreadsheets separate with semicolons where the comma is the decimal mark.
         self._decimal_comma = shows_decimal_comma(times) or (
             table.delimiter == ";" and not any("." in str(time) for time in times)

@@ -6,9 +6,7 @@ from collections.abc import Iterable
 
 _DECIMAL_COMMA = re.compile(r"\d*,\d+")
 _MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
-_GROUPED_WITH_FRACTION = re.compile(
-    r"(?P<whole>\d{1,3}(?P<mark>[.,\s])\d{3})(?!(?P=mark))[.,](?P<fraction>\d+)"
-)
+_GROUPED_WITH_FRACTION = re.compile(r"(?P<whole>\d{1,3}(?P<mark>[.,\s])\d{3})(?!(?P=mark))[.,](?P<fraction>\d+)")
 
 
 def shows_decimal_comma(values: Iterable[object]) -> bool:

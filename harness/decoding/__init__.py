@@ -1,0 +1,1 @@
+"""The one decode loop and its rules, over any graphs."""

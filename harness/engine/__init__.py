@@ -1,0 +1,1 @@
+"""What runs where: plan, cache and workers."""

@@ -1,0 +1,1 @@
+"""Graphs on any back end, their layouts, their export and their lint."""

@@ -1,0 +1,1 @@
+"""The things that are compared: each turns a case into a trace."""

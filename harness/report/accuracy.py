@@ -62,9 +62,7 @@ def _worst(suite_name: str, suite: SuiteResult) -> Html | None:
     if not worst:
         return None
     ranked = heapq.nlargest(WORST_CLIPS, worst.items(), key=lambda item: item[1][1].errors)
-    rows = (
-        [case_link(case, suite_name, case, name), name, *_counts(counts)] for case, (name, counts) in ranked
-    )
+    rows = ([case_link(case, suite_name, case, name), name, *_counts(counts)] for case, (name, counts) in ranked)
     clips = table(("clip", "pipeline", *_COUNT_COLUMNS), rows, text_columns=2)
     return tag("details", tag("summary", "Worst clips, by number of errors"), clips, open="")
 

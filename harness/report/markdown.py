@@ -51,9 +51,7 @@ def _blocks(results: Results) -> Iterator[str]:
 
 def _table(suite: SuiteResult) -> str:
     # A bar ends a cell even inside a code span, and renderers disagree on how to escape one.
-    rows = [
-        wording.pipeline_row(_code(name.replace("|", "¦")), each) for name, each in suite.pipelines.items()
-    ]
+    rows = [wording.pipeline_row(_code(name.replace("|", "¦")), each) for name, each in suite.pipelines.items()]
     alignment = [":--", ":--"] + ["--:"] * (len(wording.PIPELINE_COLUMNS) - 2)
     return "\n".join(f"| {' | '.join(row)} |" for row in [wording.PIPELINE_COLUMNS, alignment, *rows])
 

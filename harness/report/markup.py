@@ -25,9 +25,7 @@ def table(columns: Iterable[str], rows: Iterable[Iterable[Content]], text_column
     """The first `text_columns` hold words; the others hold numbers and are set flush right."""
 
     def row(name: str, cells: Iterable[Content]) -> Html:
-        return tag(
-            "tr", (tag(name if i < text_columns else f"{name}.number", c) for i, c in enumerate(cells))
-        )
+        return tag("tr", (tag(name if i < text_columns else f"{name}.number", c) for i, c in enumerate(cells)))
 
     body = tag("tbody", (row("td", cells) for cells in rows))
     return tag("div.scroll", tag("table", tag("thead", row("th", columns)), body))

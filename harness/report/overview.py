@@ -31,9 +31,7 @@ def banner(results: Results) -> Html:
 def ladders(results: Results) -> list[Html]:
     """Suites that did not pass come first."""
     suites = sorted(results.suites.items(), key=lambda item: item[1].verdict == "pass")
-    return [
-        _ladder(name, suite, results.findings) for name, suite in suites if suite.pipelines or suite.notes
-    ]
+    return [_ladder(name, suite, results.findings) for name, suite in suites if suite.pipelines or suite.notes]
 
 
 def findings(results: Results) -> Html | None:
@@ -48,8 +46,7 @@ def _ladder(name: str, suite: SuiteResult, found: list[Finding]) -> Html:
     probes = sum(case.probe for case in suite.cases.values())
     facts = [
         suite.model,
-        wording.count(len(suite.cases), "case")
-        + (f", including {wording.count(probes, 'probe')}" if probes else ""),
+        wording.count(len(suite.cases), "case") + (f", including {wording.count(probes, 'probe')}" if probes else ""),
         "" if suite.complete else "partial run",
     ]
     rungs = (_rung(key, each, stages.get(key), key == first_broken) for key, each in suite.pipelines.items())
@@ -121,11 +118,7 @@ def _message(cause: str, evidence: str) -> list[Html]:
 def _affected_cases(finding: Finding, suite: SuiteResult) -> Html | None:
     def link(label: str, case: str) -> Html:
         # A golden entry whose clip is gone has no case to open.
-        return (
-            case_link(label, finding.suite, case, finding.pipeline)
-            if case in suite.cases
-            else tag("span", case)
-        )
+        return case_link(label, finding.suite, case, finding.pipeline) if case in suite.cases else tag("span", case)
 
     parts = []
     if finding.case is not None and finding.case in suite.cases:

@@ -24,15 +24,11 @@ def run_details(results: Results) -> Html:
 def _suite(name: str, suite: SuiteResult) -> list[Html]:
     parts = [tag("h3", name)]
     if suite.pipelines:
-        parts.append(
-            table(_COLUMNS, (_row(key, each) for key, each in suite.pipelines.items()), text_columns=3)
-        )
+        parts.append(table(_COLUMNS, (_row(key, each) for key, each in suite.pipelines.items()), text_columns=3))
     settings = _definitions({"model": suite.model, **suite.settings})
     parts.append(tag("details", tag("summary", "Model and settings"), settings))
     hashes = [
-        [role, file, tag("code", digest)]
-        for role, files in suite.artefacts.items()
-        for file, digest in files.items()
+        [role, file, tag("code", digest)] for role, files in suite.artefacts.items() for file, digest in files.items()
     ]
     if hashes:
         files = table(("role", "file", "SHA-256"), hashes, text_columns=3)

@@ -1,0 +1,44 @@
+"""Array types, and the one definition of how far two arrays are apart."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Tensors = dict[str, Array]
+Source = Array | str
+"""What a model is given: samples, or text."""
+
+
+def absolute_error(actual: Array, expected: Array) -> Array:
+    """Element by element. Infinite where only one side is NaN or infinite, so that no comparison passes it."""
+    with np.errstate(invalid="ignore"):
+        error: Array = np.abs(np.subtract(actual, expected, dtype=np.result_type(actual, expected, np.float32)))
+    if np.isfinite(error).all():
+        return error
+    same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+    return np.where(same, 0.0, np.nan_to_num(error, nan=np.inf, posinf=np.inf))
+
+
+def peak(array: Array) -> float:
+    return float(np.abs(array.astype(np.float32, copy=False)).max(initial=0.0, where=np.isfinite(array)))
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    if actual.shape != expected.shape:
+        return float("inf")
+    return float(absolute_error(actual, expected).max(initial=0.0)) / (peak(expected) or 1.0)
+
+
+def jitter(array: Array, seed: int) -> Array:
+    """The array with each value moved by about its last bit."""
+    wobble = np.random.default_rng(seed).standard_normal(array.shape)
+    jittered: Array = (array * (1 + 1.2e-7 * wobble)).astype(array.dtype)
+    return jittered
+
+
+def log_softmax(logits: Array) -> Array:
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    normalised: Array = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return normalised

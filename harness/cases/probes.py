@@ -1,0 +1,99 @@
+"""Inputs that the user did not think of, made from the first clip and the model's own lengths."""
+
+from itertools import cycle, islice
+
+import numpy as np
+
+from harness.arrays import Array, Source
+from harness.trace import Probe, Signal
+
+_PREFIX = "probe:"
+
+
+def _probe(name: str, description: str, *passes: list[Signal], steps: int | None = 3) -> Probe:
+    return Probe(id=_PREFIX + name, description=description, passes=list(passes), steps=steps)
+
+
+def _speech(length: int) -> Signal:
+    return Signal(kind="speech", length=length)
+
+
+def _at_boundaries(boundaries: dict[str, list[int]], unit: str) -> list[Probe]:
+    return [
+        _probe(f"length-{length}", f"{length} {unit}, at the edge of the model's {name}", [_speech(length)])
+        for name, lengths in boundaries.items()
+        for length in lengths
+    ]
+
+
+def _of_state(length: int, shorter: int) -> list[Probe]:
+    first, other = _speech(length), Signal(kind="reversed", length=shorter)
+    return [
+        _probe("repeat", "one input, another, then the first again", [first], [other], [first]),
+        _probe("batch", "a padded batch of two inputs of unequal length", [first, other]),
+    ]
+
+
+def audio_probes(
+    rate: int, shortest: int, window: int | None, boundaries: dict[str, list[int]], detects_language: bool
+) -> list[Probe]:
+    longest = min(window or 30 * rate, 30 * rate)
+    probes = [
+        _probe("silence", "digital silence", [Signal(kind="silence", length=2 * rate)]),
+        _probe("noise", "white noise", [Signal(kind="noise", length=2 * rate)]),
+        _probe("onset", "loud from the first sample to the last", [Signal(kind="onset", length=2 * rate)]),
+        _probe("shortest", f"{shortest} samples, the least that the reference accepts", [_speech(shortest)]),
+        *_at_boundaries(boundaries, "samples"),
+        _probe("10s", "10 s of speech", [_speech(10 * rate)]),
+        _probe("30s", f"{longest / rate:g} s of speech", [_speech(longest)]),
+        _probe("late-positions", "tokens forced out to the length limit", [_speech(3 * rate)], steps=None),
+        # ONNX Runtime's InstanceNormalization loses precision over seconds of padding, in a correct export too.
+        *_of_state(2 * rate, 7 * rate // 4),
+    ]
+    if not window:
+        probes.append(_probe("35s", "35 s of speech", [_speech(35 * rate)]))
+    if detects_language:
+        probe = _probe("language", "the logits that detect the language", [_speech(3 * rate)], steps=1)
+        probes.append(probe.model_copy(update={"detects_language": True}))
+    return probes
+
+
+def text_probes(boundaries: dict[str, list[int]], longest: int) -> list[Probe]:
+    return [
+        _probe("shortest", "an empty text", [_speech(0)]),
+        _probe("noise", "digits, punctuation and other scripts", [Signal(kind="noise", length=12)]),
+        *_at_boundaries(boundaries, "words"),
+        _probe("longest", f"{longest} words", [_speech(longest)]),
+        _probe("late-positions", "tokens forced out to the length limit", [_speech(8)], steps=None),
+        *_of_state(12, 3),
+    ]
+
+
+def feed_probes() -> list[Probe]:
+    return [_probe("silence", "zeros for every float input", [Signal(kind="silence", length=0)]), _of_state(0, 0)[0]]
+
+
+def render(signal: Signal, seed: Source) -> Source:
+    return _text(signal, seed) if isinstance(seed, str) else _samples(signal, seed)
+
+
+def _text(signal: Signal, seed: str) -> str:
+    words = {"noise": ["0.5%", "¿qué?", "日本語", "«ї»", "aa", "—"], "reversed": seed.split()[::-1]}
+    return " ".join(islice(cycle(words.get(signal.kind, seed.split())), signal.length))
+
+
+def _samples(signal: Signal, seed: Array) -> Array:
+    loudest = int(np.abs(seed).argmax())
+    match signal.kind:
+        case "silence":
+            samples = np.zeros(signal.length)
+        case "noise":
+            samples = np.random.default_rng(0).normal(0, 0.1, signal.length)
+        case "onset":
+            samples = np.clip(np.roll(seed, -loudest) * 4 / (abs(seed[loudest]) or 1), -1, 1)
+        case "reversed":
+            samples = np.roll(seed, -loudest)[::-1]
+        case "speech":
+            # A very short probe taken from the clip's start would be silence.
+            samples = np.roll(seed, signal.length // 2 - loudest)
+    return np.resize(samples, signal.length).astype(np.float32)

@@ -1,0 +1,167 @@
+"""The `equiv` command."""
+
+import argparse
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+
+import tomli_w
+from pydantic import ValidationError
+
+from harness.config import CONFIG_NAME, Config, config_from_flags, load_config, nearest
+from harness.engine.attachments import relative
+from harness.engine.cache import Cache, default_root
+from harness.engine.gate import WHOLE, Checked, Options, Selection, check_suite
+from harness.engine.outline import outline
+from harness.engine.publish import EXIT_CODES, Run, record_goldens
+from harness.errors import CannotCheckError
+from harness.files import write_atomically
+from harness.flags import add_suite_flags, as_flags, suite_table
+from harness.progress import ProgressDisplay
+from harness.report.terminal import format_finding, format_summary
+from harness.results import Results
+from harness.switches import SWITCHES
+
+_INTERRUPTED = 130
+Check = Callable[[Config, str, Options, ProgressDisplay], Checked]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="equiv",
+        description="Checks that the model you ship is the model you trained.",
+        epilog="Exit status: 0 equivalent, 1 not equivalent, 2 could not be checked.",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Callable[[argparse.Namespace], int], description: str, *switches: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(run.__name__, help=description, description=description, allow_abbrev=False)
+        sub.set_defaults(run=run)
+        for name in switches:
+            sub.add_argument(f"--{name}", **SWITCHES[name])
+        return sub
+
+    checking = command(check, "run the gate, from a file or from flags", *SWITCHES)
+    checking.add_argument("--case", action="append", metavar="ID", help="run only this case or probe")
+    exporting = command(export, "write a merged checkpoint and ONNX graphs, once they pass", *SWITCHES)
+    exporting.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
+    for sub in (checking, exporting):
+        sub.add_argument("--suite", metavar="NAME", help="run only this suite of the file")
+    for sub in (checking, exporting, command(init, f"write {CONFIG_NAME} from flags", "config")):
+        add_suite_flags(sub)
+    accepting = command(accept, "record goldens from a finished run", "config", "accept-regression")
+    accepting.add_argument("results", nargs="?", type=Path, help="results.json or its folder (default: reports)")
+    command(cache, "show the cache's place and size").add_argument("--clear", action="store_true", help="empty it")
+    return parser
+
+
+def _config_file(arguments: argparse.Namespace) -> Path:
+    return Path(arguments.config or CONFIG_NAME)
+
+
+def _config(arguments: argparse.Namespace) -> Config:
+    if not (table := suite_table(arguments)):
+        return load_config(_config_file(arguments))
+    if arguments.config or "model" not in table:
+        raise CannotCheckError(
+            f"{as_flags(arguments)[0]}: flags make a suite of their own, which needs --model and --clips and no --config."
+        )
+    if arguments.update:
+        raise CannotCheckError("--update: a suite from flags has no golden. Write it to a file with `equiv init`.")
+    return config_from_flags(table)
+
+
+def _gate(arguments: argparse.Namespace, check_one: Check, only_one: bool = False) -> int:
+    options = Options.from_switches(vars(arguments), _config_file(arguments).parent, as_flags(arguments))
+    run = Run(options.report)
+    try:
+        config = _config(arguments)
+        names = [arguments.suite] if arguments.suite else list(config.suites)
+        if names[0] not in config.suites:
+            raise CannotCheckError(f"--suite: there is no {names[0]!r}{nearest(names[0], list(config.suites))}")
+        if only_one and len(names) > 1:
+            raise CannotCheckError(f"{config.file} has several suites ({', '.join(names)}). Choose one with --suite.")
+        with closing(ProgressDisplay(sys.stderr)) as progress:
+            checked = {name: check_one(config, name, options, progress) for name in names}
+        results, said = run.finish(config, options, checked)
+    except CannotCheckError as error:
+        run.abandon(str(error))
+        raise
+    for finding in results.findings:
+        print(format_finding(finding), end="\n\n")
+    print(*said, f"Report: {relative(options.report / 'index.html')}", format_summary(results), sep="\n")
+    return EXIT_CODES[results.verdict]
+
+
+def check(arguments: argparse.Namespace) -> int:
+    selection = Selection(frozenset(arguments.case)) if arguments.case else WHOLE
+    return _gate(arguments, lambda *given: check_suite(*given, selection), only_one=bool(arguments.case))
+
+
+def export(arguments: argparse.Namespace) -> int:
+    from harness.engine.release import export_suite
+
+    status = _gate(
+        arguments, lambda config, name, *rest: export_suite(config, name, arguments.out, *rest), only_one=True
+    )
+    print(f"Nothing was written to {arguments.out}" if status else f"Wrote {arguments.out}")
+    return status
+
+
+def init(arguments: argparse.Namespace) -> int:
+    file, table = _config_file(arguments), suite_table(arguments)
+    config = config_from_flags(table)
+    (name,) = config.suites
+    found = outline(config, name)
+    for key in ("model", "clips", "adapter", "merged", "onnx"):
+        if key in table and Path(table[key]).exists() and not Path(table[key]).is_absolute():
+            table[key] = relative(Path(table[key]), file.parent)
+    table |= config.suites[name].model_dump(include={"pipelines", "providers"}, exclude_none=True)
+    if file.exists() and name in load_config(file).suites:
+        raise CannotCheckError(f"{file}: already has the suite {name!r}. Edit it there.")
+    before = file.read_bytes() + b"\n" if file.exists() else b"# Paths are relative to this file.\n"
+    write_atomically(file, before + tomli_w.dumps({"suites": {name: table}}).encode())
+    print(f"Wrote the suite {name} to {file}: {len(found.cases)} cases through {', '.join(found.pipelines)}.")
+    print(
+        f"Record its golden with:\n  {shlex.join(['equiv', 'check', '--update', *(['--config', str(file)] if arguments.config else [])])}"
+    )
+    return 0
+
+
+def accept(arguments: argparse.Namespace) -> int:
+    config = load_config(_config_file(arguments))
+    path = arguments.results or config.root / "reports"
+    file = path / "results.json" if path.is_dir() else path
+    try:
+        results = Results.model_validate_json(file.read_bytes())
+    except OSError as error:
+        raise CannotCheckError(f"{file}: {error.strerror}. Give the results.json of a finished run.") from None
+    except ValidationError:
+        raise CannotCheckError(f"{file}: is not a results.json that this version reads.") from None
+    if not results.suites:
+        raise CannotCheckError(f"{file}: is of a run that checked nothing: {results.error}")
+    said, recorded_all = record_goldens(config, results, arguments.accept_regression)
+    print(*said, sep="\n")
+    return 0 if recorded_all else 1 if results.findings else 2
+
+
+def cache(arguments: argparse.Namespace) -> int:
+    store = Cache(default_root())
+    if arguments.clear:
+        store.prune(cap=0)
+    print(f"{default_root()}: {store.size() / 1e9:.2f} GB")
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except (CannotCheckError, OSError) as error:
+        print(f"ERROR {error}", file=sys.stderr)
+        return EXIT_CODES["error"]
+    except KeyboardInterrupt:
+        print("Interrupted. Finished work is in the cache.", file=sys.stderr)
+        return _INTERRUPTED

@@ -1,0 +1,171 @@
+"""`equivalence.toml` and command-line flags, validated into suites."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from harness.errors import CannotCheckError
+from harness.results import NATIVE, Normaliser
+from harness.specs import GraphRole, Precision
+
+CONFIG_NAME = "equivalence.toml"
+LADDER = (NATIVE, "merged", "manual", "onnx")
+
+
+def _plain_name(name: str) -> str:
+    # Names become file names and parts of test ids.
+    if not (0 < len(name) <= 100 and name[0].isalnum() and all(c.isalnum() or c in "._- +" for c in name)):
+        raise ValueError("a name starts with a letter or digit and holds only those, spaces and . _ - +")
+    return name
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _comma_listed(value: object) -> object:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+Name = Annotated[str, AfterValidator(_plain_name)]
+Text = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Text], BeforeValidator(_comma_listed), Field(min_length=1)]
+Parts = Annotated[list[Text], BeforeValidator(_listed), Field(min_length=1)]
+Share = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+
+class Artefact(Table):
+    """The keys that a suite and each of its further pipelines have in common."""
+
+    merged: Text | None = None
+    onnx: Text | None = None
+    variant: Text | None = None
+    precision: Annotated[Precision, BeforeValidator(_lower)] = "fp32"
+    providers: Names | None = None
+    tolerance: Positive | None = None
+    allow_ties: bool = False
+    max_wer_increase: Share = 0.0
+    max_wer: Share | None = None
+    timeout: Positive | None = None
+
+    @model_validator(mode="after")
+    def _variant_needs_a_folder(self) -> Self:
+        if self.variant and not self.onnx:
+            raise ValueError("`variant` picks files of an `onnx` folder, and none is given")
+        return self
+
+
+class Extra(Artefact):
+    graphs: dict[GraphRole, Parts] = {}
+    python: Text | None = None
+    command: Annotated[list[str], Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _one_thing_to_run(self) -> Self:
+        if sum(map(bool, (self.merged, self.onnx or self.graphs, self.python, self.command))) != 1:
+            raise ValueError("give exactly one of `merged`, `onnx` (and/or `graphs`), `python`, `command`")
+        if self.command and not any(mark in part for part in self.command for mark in ("{audio}", "{file}", "{text}")):
+            raise ValueError("`command` gets no input: put {audio}, {file} or {text} in an argument")
+        return self
+
+
+class Suite(Artefact):
+    model: Text
+    clips: Text
+    adapter: Text | None = None
+    revision: Text | None = None
+    pipelines: Names | None = None
+    language: Annotated[Text, BeforeValidator(_lower)] | None = None
+    system: str | None = None
+    prompt: str | None = None
+    generate: dict[str, Any] = {}
+    normaliser: Normaliser = "basic"
+    device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = "cpu"
+    trust_remote_code: bool = False
+    sample_rate: Annotated[int, Field(gt=0)] = 16000
+    extra: dict[Name, Extra] = {}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        known = [*LADDER, *self.extra]
+        if taken := set(self.extra) & set(LADDER):
+            raise ValueError(f"`extra.{taken.pop()}` has the name of a built-in pipeline: rename it")
+        for name in self.pipelines or ():
+            if name not in known:
+                raise ValueError(f"unknown pipeline {name!r}{nearest(name, known)}; there are {', '.join(known)}")
+        if self.precision != "fp32" and not (self.onnx or self.merged):
+            raise ValueError("`precision` describes the files of `onnx` or `merged`, and neither is given")
+        return self
+
+
+class _File(Table):
+    suites: Annotated[dict[Name, Suite], Field(min_length=1)]
+
+
+@dataclass(frozen=True)
+class Config:
+    root: Path
+    """Relative paths start here."""
+    suites: dict[str, Suite]
+    file: Path | None = None
+    """None for a suite made from flags, which has no golden."""
+
+    def golden_path(self, suite: str) -> Path | None:
+        return self.root / "golden" / f"{suite}.json" if self.file else None
+
+
+def nearest(word: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(word.lower().replace("-", "_"), known, n=1)
+    return f" (did you mean {close[0]!r}?)" if close else ""
+
+
+def load_config(file: Path) -> Config:
+    try:
+        table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        raise CannotCheckError(
+            f"{file}: not found. Write one with `equiv init --model M --clips C`, or give --config FILE."
+        ) from None
+    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
+        raise CannotCheckError(
+            f"{file}: cannot be read as UTF-8 TOML: {error}. Put paths with backslashes in single quotes."
+        ) from None
+    return Config(file.absolute().parent, _validate(table, str(file)), file.absolute())
+
+
+def config_from_flags(flags: Mapping[str, object]) -> Config:
+    model = str(flags.get("model", "")).replace("\\", "/").rstrip("/").removesuffix(".onnx")
+    letters = "".join(c if c.isalnum() or c in "._" else "-" for c in model.rpartition("/")[2])
+    name = letters.strip("._-")[:100] or "model"
+    return Config(Path.cwd(), _validate({"suites": {name: dict(flags)}}, "flags"))
+
+
+def _validate(table: Mapping[str, object], origin: str) -> dict[str, Suite]:
+    try:
+        return _File.model_validate(table).suites
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            place = [str(part) for part in problem["loc"] if part != "[key]"]
+            message = problem["msg"].removeprefix("Value error, ")
+            if problem["type"] == "extra_forbidden":
+                owner = {1: _File, 3: Suite}.get(len(place), Extra)
+                message = f"unknown key{nearest(place[-1], list(owner.model_fields))}"
+            elif problem["type"] == "missing":
+                message = "this key is required"
+            problems.append(f"{origin}: {'.'.join(place)}: {message}")
+        raise CannotCheckError("\n".join(problems)) from None

@@ -1,0 +1,152 @@
+"""A generation config as rules: which tokens may follow, and when to stop."""
+
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from pydantic import BaseModel, BeforeValidator, JsonValue, PositiveInt
+from transformers.generation import logits_process as stock
+
+from harness.arrays import Array
+
+# Settings that change what generate() gives and that our loop lacks, with the value that turns each off.
+_UNSUPPORTED = {
+    "guidance_scale": 1,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0,
+    "token_healing": False,
+    "use_mtp": False,
+    "constraints": None,
+    "dola_layers": None,
+    "force_words_ids": None,
+    "max_time": None,
+    "stop_strings": None,
+    "watermarking_config": None,
+}
+
+Ids = Annotated[list[int], BeforeValidator(lambda value: [value] if isinstance(value, int) else value)]
+
+
+def unsupported_settings(config: Any) -> list[str]:
+    names = [name for name, off in _UNSUPPORTED.items() if getattr(config, name, None) not in (None, off)]
+    return [*names, "cache_implementation"] if config.cache_implementation == "quantized" else names
+
+
+class Rules(BaseModel):
+    """The settings that our loop implements, under transformers' names and with its defaults."""
+
+    eos_token_id: Ids = []
+    do_sample: bool = False
+    num_beams: PositiveInt = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    renormalize_logits: bool = False
+    sequence_bias: list[tuple[list[int], float]] = []
+    repetition_penalty: float = 1.0
+    encoder_repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    encoder_no_repeat_ngram_size: int = 0
+    bad_words_ids: list[list[int]] = []
+    min_length: int = 0
+    min_new_tokens: int | None = None
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: Ids = []
+    remove_invalid_values: bool = False
+    exponential_decay_length_penalty: tuple[int, float] | None = None
+    suppress_tokens: list[int] = []
+    begin_suppress_tokens: list[int] = []
+
+    @classmethod
+    def of(cls, config: Any) -> "Rules":
+        return cls(**{name: value for name in cls.model_fields if (value := getattr(config, name)) is not None})
+
+    def least_new_tokens(self, prompt_length: int) -> int:
+        return max(self.min_length - prompt_length, 0) if self.min_new_tokens is None else self.min_new_tokens
+
+    def effect(self, vocabulary: int, prompt_length: int) -> dict[str, JsonValue]:
+        """Equal for two sets of rules that decode alike, however they are spelt."""
+        single = {words[0] for words in self.bad_words_ids if len(words) == 1} - set(self.eos_token_id)
+        banned = {token for token in single | set(self.suppress_tokens) if 0 <= token < vocabulary}
+        effect = self.model_dump(mode="json", exclude={"min_length", "remove_invalid_values"})
+        effect |= {
+            "eos_token_id": sorted(set(self.eos_token_id)),
+            "forced_eos_token_id": sorted(set(self.forced_eos_token_id)),
+            "suppress_tokens": sorted(banned),
+            "begin_suppress_tokens": sorted(set(self.begin_suppress_tokens) - banned),
+            "bad_words_ids": sorted(map(list, {tuple(words) for words in self.bad_words_ids if len(words) > 1})),
+            "sequence_bias": sorted(effect["sequence_bias"]),
+            "min_new_tokens": self.least_new_tokens(prompt_length),
+        }
+        if self.num_beams == 1:
+            effect |= {"length_penalty": 1.0, "early_stopping": False, "renormalize_logits": False}
+        return effect
+
+
+class Search:
+    """The rules applied to one prompt."""
+
+    def __init__(self, rules: Rules, prompt: list[int], limit: int, source: Array | None) -> None:
+        self.rules = rules
+        self.prompt = prompt
+        self.limit = limit
+        """The most new tokens."""
+        self._processors = _processors(rules, len(prompt), limit, source)
+
+    def scores(self, paths: list[list[int]], logits: Array) -> Array:
+        """[paths, vocabulary] after the rules."""
+        ids = torch.tensor([self.prompt + path for path in paths])
+        scores = torch.from_numpy(np.array(logits, np.float32))
+        for process in self._processors:
+            scores = process(ids, scores)
+        return scores.numpy()
+
+    def best(self, path: list[int], logits: Array) -> int:
+        return int(self.scores([path], logits[None])[0].argmax())
+
+    def ends(self, path: list[int]) -> bool:
+        return path[-1] in self.rules.eos_token_id or len(path) >= self.limit
+
+    def follows(self, path: list[int], logits: Array) -> bool:
+        """Whether greedy decoding with these logits gives exactly this path."""
+        return all(
+            self.best(path[:step], logits[step]) == token and self.ends(path[: step + 1]) == (step + 1 == len(path))
+            for step, token in enumerate(path)
+        )
+
+
+def _processors(rules: Rules, start: int, limit: int, source: Array | None) -> list[Any]:
+    """In the order in which generate() applies them."""
+    eos = torch.tensor(rules.eos_token_id, dtype=torch.long)
+    steps: list[Any] = []
+    if rules.sequence_bias:
+        steps.append(stock.SequenceBiasLogitsProcessor({tuple(ids): bias for ids, bias in rules.sequence_bias}))
+    if source is not None and rules.encoder_repetition_penalty != 1:
+        rows = torch.tensor(source[:1])
+        steps.append(stock.EncoderRepetitionPenaltyLogitsProcessor(rules.encoder_repetition_penalty, rows))
+    if rules.repetition_penalty != 1:
+        steps.append(stock.RepetitionPenaltyLogitsProcessor(rules.repetition_penalty))
+    if rules.no_repeat_ngram_size:
+        steps.append(stock.NoRepeatNGramLogitsProcessor(rules.no_repeat_ngram_size))
+    if source is not None and rules.encoder_no_repeat_ngram_size:
+        rows = torch.tensor(source[:1])
+        steps.append(stock.EncoderNoRepeatNGramLogitsProcessor(rules.encoder_no_repeat_ngram_size, rows))
+    if rules.bad_words_ids:
+        steps.append(stock.NoBadWordsLogitsProcessor(rules.bad_words_ids, eos))
+    if least := rules.least_new_tokens(start):
+        steps.append(stock.MinLengthLogitsProcessor(start + least, eos))
+    if rules.forced_bos_token_id is not None:
+        steps.append(stock.ForcedBOSTokenLogitsProcessor(rules.forced_bos_token_id))
+    if rules.forced_eos_token_id:
+        steps.append(stock.ForcedEOSTokenLogitsProcessor(start + limit, rules.forced_eos_token_id))
+    if rules.remove_invalid_values:
+        steps.append(stock.InfNanRemoveLogitsProcessor())
+    if rules.exponential_decay_length_penalty:
+        steps.append(stock.ExponentialDecayLengthPenalty(rules.exponential_decay_length_penalty, eos, start))
+    if rules.suppress_tokens:
+        steps.append(stock.SuppressTokensLogitsProcessor(rules.suppress_tokens))
+    if rules.begin_suppress_tokens:
+        begin = start + (start == 1 and rules.forced_bos_token_id is not None)
+        steps.append(stock.SuppressTokensAtBeginLogitsProcessor(rules.begin_suppress_tokens, begin))
+    if rules.renormalize_logits:
+        steps.append(stock.LogitNormalization())
+    return steps

@@ -1,0 +1,71 @@
+"""Makes the artefacts that the user did not give: a merged checkpoint and an ONNX export."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from harness.engine.keys import Keys
+from harness.engine.memo import Job, Memo
+from harness.engine.plan import read_graph
+from harness.engine.tasks import Tasks
+from harness.engine.workers import Workers
+from harness.errors import CannotCheckError
+from harness.results import Stage
+from harness.specs import CandidateSpec, GraphRole
+from harness.trace import Crash, Record
+
+_STAGE_OF: dict[GraphRole, Stage] = {"decoder": "prefill", "encoder": "encoder", "embed": "embed"}
+
+
+class BuildError(Exception):
+    def __init__(self, crash: Crash) -> None:
+        self.crash = crash
+
+
+class Builds:
+    def __init__(self, tasks: Tasks, keys: Keys, memo: Memo, workers: Callable[[], Workers]) -> None:
+        self._tasks, self._keys, self._memo, self._workers = tasks, keys, memo, workers
+
+    def _make(self, label: str, jobs: Mapping[Stage, Callable[[], Record]]) -> None:
+        with self._workers() as workers:
+            results = self._memo.compute(workers, label, {stage: Job(Record, None, job) for stage, job in jobs.items()})
+        for stage in jobs:
+            if isinstance(crash := results[stage], Crash):
+                if "No space left" in crash.message:
+                    raise CannotCheckError("the cache's disk is full. Free some space, or set EQUIV_CACHE elsewhere.")
+                raise BuildError(Crash(message=f"{label} failed: {crash.message}", stage=stage))
+
+    def weights(self) -> str:
+        """The name of the sketches of base plus adapter."""
+        if self._memo.cache.get(self._keys.weights) is None:
+            self._make("reading weights", {"weights": partial(self._tasks.merge, self._keys.weights, None)})
+        return self._keys.weights
+
+    def merged(self) -> Path:
+        cache, name = self._memo.cache, self._keys.merged_folder()
+        if not (folder := cache.folder(name)):
+            folder = cache.new_folder()
+            self._make("merging", {"weights": partial(self._tasks.merge, self._keys.weights, folder)})
+            cache.keep(name, folder)
+        return folder
+
+    def checkpoint(self, spec: CandidateSpec) -> Path:
+        assert spec.checkpoint
+        return self.merged() if spec.builds_merge else spec.checkpoint
+
+    def exported(self, spec: CandidateSpec) -> Path:
+        cache, name = self._memo.cache, self._keys.exported_folder()
+        if not (folder := cache.folder(name)):
+            checkpoint, folder = self.checkpoint(spec), cache.new_folder()
+            jobs = {stage: partial(self._tasks.export, checkpoint, role, folder) for role, stage in _STAGE_OF.items()}
+            self._make("exporting", jobs)
+            cache.keep(name, folder)
+        return folder
+
+    def ready(self, spec: CandidateSpec) -> CandidateSpec:
+        """The candidate with the paths of what had to be made for it."""
+        if spec.builds_export:
+            files = sorted(self.exported(spec).glob("*.onnx"))
+            return replace(spec, checkpoint=None, graph_files=tuple(read_graph(f, self._memo.cache) for f in files))
+        return replace(spec, checkpoint=self.checkpoint(spec)) if spec.checkpoint else spec

@@ -1,0 +1,40 @@
+"""Sends shards to the workers of a Dask scheduler."""
+
+import multiprocessing
+from collections.abc import Iterator
+
+from harness.engine.cache import open_cache
+from harness.engine.memo import Progress
+from harness.engine.shard import Shard, run_shard
+from harness.errors import CannotCheckError
+from harness.trace import Evidence
+
+_CONNECT_SECONDS = 10
+_FIRST_WORKER_SECONDS = 60
+
+
+def _run_remotely(shard: Shard, reuse: bool, workers: int | None) -> Evidence:
+    # Dask's nanny may start its worker as a daemon, which could not start the processes that hold the models.
+    multiprocessing.current_process().daemon = False
+    with open_cache(reuse) as cache:
+        return run_shard(shard, cache, workers or 1, lambda *_: None)
+
+
+def run_on_cluster(
+    address: str, shards: list[Shard], reuse: bool, workers: int | None, progress: Progress
+) -> Iterator[Evidence]:
+    try:
+        from distributed import Client, KilledWorker, as_completed
+    except ImportError:
+        raise CannotCheckError("--scheduler needs Dask: run `pip install distributed`.") from None
+    try:
+        with Client(address, timeout=_CONNECT_SECONDS, set_as_default=False) as client:
+            client.wait_for_workers(1, timeout=_FIRST_WORKER_SECONDS)
+            futures = [client.submit(_run_remotely, shard, reuse, workers, pure=False) for shard in shards]
+            progress("shards", 0, len(futures))
+            for done, future in enumerate(as_completed(futures, loop=client.loop), start=1):
+                future.result()
+                progress("shards", done, len(futures))
+            yield from client.gather(futures)
+    except (OSError, ValueError, KilledWorker) as error:
+        raise CannotCheckError(f"--scheduler {address}: {error}. Check that it is running and has workers.") from None

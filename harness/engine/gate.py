@@ -1,0 +1,188 @@
+"""Checks one suite, from its config to its result. Both fronts call this."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePath
+from typing import Any
+
+from pydantic import BaseModel
+
+from harness.config import Config, Suite
+from harness.engine import attachments, goldens
+from harness.engine.cache import Cache, key, open_cache
+from harness.engine.machine import environment
+from harness.engine.memo import Progress
+from harness.engine.outline import Outline, outline
+from harness.engine.plan import Plan, Planner
+from harness.engine.shard import Shard, run_shard
+from harness.errors import CannotCheckError
+from harness.judge.normalise import normaliser_name
+from harness.judge.suite import Brief, SuiteJudge
+from harness.judge.tolerance import is_probe
+from harness.results import Finding, Golden, SuiteResult
+from harness.trace import Evidence
+
+_SHARD_CASES = 128
+_SHARDS_ON_A_CLUSTER = 16
+
+
+@dataclass(frozen=True)
+class Options:
+    report: Path
+    update: bool = False
+    accept_regression: bool = False
+    workers: int | None = None
+    cache: bool = True
+    probes: bool = True
+    audio: bool = True
+    scheduler: str | None = None
+    rerun: tuple[str, ...] = ()
+    """The flags that made the suite, if no file did."""
+
+    @classmethod
+    def from_switches(cls, given: Mapping[str, Any], root: Path, rerun: tuple[str, ...] = ()) -> "Options":
+        return cls(
+            report=Path(given["report"] or root / "reports").absolute(),
+            **{name: given[name] for name in ("update", "accept_regression", "workers", "scheduler")},
+            **{name: not given[f"no_{name}"] for name in ("cache", "probes", "audio")},
+            rerun=rerun,
+        )
+
+
+@dataclass(frozen=True)
+class Selection:
+    cases: frozenset[str] = frozenset()
+    """Ids of cases and of probes."""
+    pipelines: frozenset[str] | None = None
+    """None for all."""
+    all_cases: bool = False
+    all_probes: bool = False
+
+
+WHOLE = Selection(all_cases=True, all_probes=True)
+
+
+class Checked(BaseModel):
+    result: SuiteResult
+    findings: list[Finding] = []
+
+
+def check_suite(
+    config: Config, name: str, options: Options, progress: Progress, selection: Selection = WHOLE
+) -> Checked:
+    try:
+        with open_cache(options.cache) as cache:
+            return _check(
+                config, name, options, lambda label, *count: progress(f"{name}: {label}", *count), selection, cache
+            )
+    except CannotCheckError as error:
+        return Checked(result=SuiteResult(verdict="error", error=str(error), model=config.suites[name].model))
+    except OSError as error:
+        return Checked(
+            result=SuiteResult(verdict="error", error=f"{error.filename or name}: {error.strerror or error}")
+        )
+
+
+def _check(
+    config: Config, name: str, options: Options, progress: Progress, selection: Selection, cache: Cache
+) -> Checked:
+    suite, golden_file = config.suites[name], config.golden_path(name)
+    golden = goldens.read_golden(golden_file) if golden_file else None
+    whole = outline(config, name)
+    pipelines = [
+        p for p in whole.pipelines if p == whole.pipelines[0] or selection.pipelines is None or p in selection.pipelines
+    ]
+    plan = Planner(config, name, cache).plan(replace(whole, pipelines=pipelines))
+    evidence = _gather(plan, options, progress, selection, cache)
+    brief = Brief(
+        plan.cases,
+        plan.inputs,
+        plan.limits,
+        plan.candidates,
+        suite.normaliser,
+        _heading(suite, plan),
+        bool(golden_file),
+        golden,
+    )
+    result, findings = SuiteJudge(brief, evidence).judge()
+    if unknown := sorted(selection.cases - set(result.cases)):
+        raise CannotCheckError(f"--case: the suite has no case {unknown[0]!r}")
+    _describe(result, suite, plan, whole, selection, options)
+    for finding in findings:
+        finding.suite = name
+    if options.update and result.complete:
+        findings = goldens.excuse(result, findings, options.accept_regression)
+    command = ["--config", attachments.relative(config.file), "--suite", name] if config.file else options.rerun
+    attachments.add_rerun_commands(result, ["equiv", "check", *command])
+    attachments.add_previews(result, plan, cache, len(config.suites) * options.audio)
+    if options.audio:
+        attachments.save_failing_probes(result, name, plan.cases[0], evidence.reference, options.report)
+    for finding in findings:
+        if finding.case in result.cases and (saved := result.cases[finding.case].saved_input):
+            finding.message += f"\nThe input is saved in the report's folder as {saved}."
+    return Checked(result=result, findings=findings)
+
+
+def _shards(plan: Plan, options: Options, selection: Selection) -> Iterator[Shard]:
+    cases = [case for case in plan.cases if selection.all_cases or case.id in selection.cases]
+    chosen = None if selection.all_probes else frozenset(filter(is_probe, selection.cases))
+    size = min(_SHARD_CASES, max(4, len(cases) // _SHARDS_ON_A_CLUSTER)) if options.scheduler else _SHARD_CASES
+    for start in range(0, len(cases) or 1, size):
+        yield Shard(plan, cases[start : start + size], chosen if options.probes and not start else frozenset())
+
+
+def _gather(plan: Plan, options: Options, progress: Progress, selection: Selection, cache: Cache) -> Evidence:
+    shards = list(_shards(plan, options, selection))
+
+    def locally() -> Iterator[Evidence]:
+        for number, shard in enumerate(shards, start=1):
+            part = f" (shard {number} of {len(shards)})" * (len(shards) > 1)
+            yield run_shard(
+                shard, cache, options.workers, lambda label, *count, part=part: progress(label + part, *count)
+            )  # type: ignore[misc]
+            if number < len(shards):
+                cache.prune()
+
+    if options.scheduler:
+        from harness.engine.cluster import run_on_cluster
+
+        parts = run_on_cluster(options.scheduler, shards, options.cache, options.workers, progress)
+    else:
+        parts = locally()
+    evidence = next(parts)
+    for part in parts:
+        evidence.absorb(part)
+    return evidence
+
+
+def _heading(suite: Suite, plan: Plan) -> Golden:
+    def portable(name: str) -> str:
+        return PurePath(name).name if PurePath(name).is_absolute() else name
+
+    model = {"model": portable(suite.model)} | ({"adapter": portable(suite.adapter)} if suite.adapter else {})
+    model |= {
+        f"{role} files": key(plan.artefacts[role])[:16] for role in ("model", "adapter") if role in plan.artefacts
+    }
+    told = {"revision", "language", "system", "prompt", "generate", "sample_rate"}
+    settings = suite.model_dump(include=told, exclude_defaults=True)
+    return Golden(
+        model=model,
+        settings=settings,
+        normaliser=normaliser_name(suite.normaliser),
+        environment=environment(),
+        cases={},
+    )
+
+
+def _describe(
+    result: SuiteResult, suite: Suite, plan: Plan, whole: Outline, selection: Selection, options: Options
+) -> None:
+    result.model, result.artefacts = suite.model, plan.artefacts
+    result.settings = suite.model_dump(exclude_defaults=True)
+    result.not_checked += whole.not_checked + ["probes"] * (not options.probes)
+    has_all_cases = all(case.id in result.cases for case in plan.cases) and (
+        selection.all_probes or not options.probes or len(whole.pipelines) == 1
+    )
+    result.complete = has_all_cases and list(result.pipelines) == whole.pipelines
+    if not result.complete:
+        result.golden = None

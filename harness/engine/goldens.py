@@ -1,0 +1,118 @@
+"""Reads and records `golden/<suite>.json`."""
+
+import json
+import re
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from harness.cases.case import Case
+from harness.config import Suite
+from harness.errors import CannotCheckError
+from harness.files import write_atomically
+from harness.judge.golden import case_change, suite_changes
+from harness.judge.scoring import Scorer
+from harness.judge.suite import REGRESSION, regression, worst
+from harness.results import NATIVE, Finding, Golden, SuiteResult
+
+FORMAT = 1
+_SHOWN_CHANGES = 20
+# JSON escapes the line breaks in strings, so this matches only lists of numbers.
+_NUMBER_LIST = re.compile(r"\[\n\s+((?:(?:-?\d+|null),?\n\s+)+)\]")
+
+
+def read_golden(file: Path) -> Golden | None:
+    remedy = "Restore it from version control, or delete it and record again."
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+        if conflict := re.search(r"^(<{7}|={7}|>{7})", text, re.MULTILINE):
+            line = text.count("\n", 0, conflict.start()) + 1
+            raise CannotCheckError(f"{file}:{line}: holds merge-conflict markers. Keep one side, then record again.")
+        table = json.loads(text)
+        if isinstance(table, dict) and isinstance(version := table.get("format"), int) and version > FORMAT:
+            raise CannotCheckError(
+                f"{file}: has format {version}, newer than this version reads ({FORMAT}). Upgrade equivalence-harness."
+            )
+        return Golden.model_validate(table)
+    except FileNotFoundError:
+        return None
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise CannotCheckError(f"{file}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}. {remedy}") from None
+    except (OSError, ValueError) as error:
+        raise CannotCheckError(f"{file}: cannot be read as JSON: {error}. {remedy}") from None
+
+
+def golden_text(golden: Golden) -> str:
+    table = golden.model_dump(mode="json")
+    table["cases"] = {
+        case: {k: v for k, v in entry.items() if v not in (None, []) or k == "tokens"}
+        for case, entry in table["cases"].items()
+    }
+    text = json.dumps(table, ensure_ascii=False, indent=2)
+    return _NUMBER_LIST.sub(lambda match: f"[{' '.join(match[1].split())}]", text) + "\n"
+
+
+def is_recordable(finding: Finding, accept_regression: bool) -> bool:
+    return finding.stage == "golden" or (accept_regression and finding.message.startswith(REGRESSION))
+
+
+def refusal(
+    file: Path, suite: Suite, result: SuiteResult, findings: list[Finding], accept_regression: bool
+) -> str | None:
+    """Why this result must not become the golden."""
+    if result.error:
+        return "the suite could not be checked"
+    if not (result.complete and result.golden):
+        return "only part of the suite ran"
+    blocking = [finding for finding in findings if not is_recordable(finding, accept_regression=True)]
+    if blocking:
+        return f"{blocking[0].pipeline} fails at `{blocking[0].stage}`, which is no difference from the golden"
+    # Against the golden as it is now: an accepted result may have been made from another, or from none.
+    if not accept_regression and (old := read_golden(file)):
+        cases = [
+            Case(name, "audio", "", reference_text=entry.reference_text, language=entry.language)
+            for name, entry in result.golden.cases.items()
+        ]
+        if found := regression(Scorer(cases, suite.normaliser), old, result.golden, suite.allow_ties):
+            return found[0].message
+    return None
+
+
+def record(file: Path, golden: Golden) -> list[str]:
+    """Gives what changed, a line each."""
+    old = read_golden(file)
+    if old and (old.cases, old.model, old.settings, old.normaliser) == (
+        golden.cases,
+        golden.model,
+        golden.settings,
+        golden.normaliser,
+    ):
+        return [f"{file.name} is up to date"]
+    write_atomically(file, golden_text(golden).encode())
+    lines = [f"recorded {len(golden.cases)} cases in {file.parent.name}/{file.name}"]
+    if not old:
+        return lines
+    changes = [f"changed: {name}" for name in suite_changes(old, golden)]
+    changes += [f"removed {case}" for case in old.cases if case not in golden.cases]
+    for case, new in golden.cases.items():
+        if case not in old.cases:
+            changes.append(f"added {case}: {new.text!r}")
+        elif old.cases[case].text != new.text:
+            changes.append(f"{case}: {old.cases[case].text!r} -> {new.text!r}")
+        elif change := case_change(old.cases[case], new, same_normaliser=True):
+            changes.append(f"{case}: {change[0]}")
+    more = [f"and {len(changes) - _SHOWN_CHANGES} more"] if len(changes) > _SHOWN_CHANGES else []
+    return lines + [f"  {change}" for change in changes[:_SHOWN_CHANGES] + more]
+
+
+def excuse(result: SuiteResult, findings: list[Finding], accept_regression: bool) -> list[Finding]:
+    """Drops what recording settles, and gives the findings that remain."""
+    remaining = [finding for finding in findings if not is_recordable(finding, accept_regression)]
+    native = result.pipelines[NATIVE]
+    for case in native.cases.values():
+        if case.stage == "golden":
+            case.status, case.stage, case.message = "pass", None, None
+    native.verdict = "fail" if any(finding.pipeline == NATIVE for finding in remaining) else "pass"
+    result.verdict = worst([pipeline.verdict for pipeline in result.pipelines.values()])
+    return remaining

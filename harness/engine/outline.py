@@ -1,0 +1,58 @@
+"""Which cases and pipelines a suite has. Quick enough for pytest's collection: no weights, no audio."""
+
+from dataclasses import dataclass, replace
+
+from harness.cases.case import Case
+from harness.cases.manifest import read_cases
+from harness.config import Config, Suite
+from harness.engine.sources import local, outline_folder
+from harness.errors import CannotCheckError
+from harness.families import has_graphs, read_json, supported
+from harness.results import NATIVE
+
+
+@dataclass(frozen=True)
+class Outline:
+    cases: list[Case]
+    pipelines: list[str]
+    not_checked: list[str]
+
+
+def outline(config: Config, name: str) -> Outline:
+    suite = config.suites[name]
+    cases = read_cases(local(suite.clips, config.root))
+    cases = [replace(case, language=case.language or suite.language) for case in cases]
+    model = outline_folder(suite.model, config.root, suite.revision)
+    not_checked = []
+    if model.is_file():
+        applicable = _for_a_graph(suite)
+    else:
+        has_adapter = suite.adapter or (model / "adapter_config.json").exists()
+        applicable = ["merged"] if has_adapter or suite.merged else []
+        asks_for_graphs = {"manual", "onnx"} & set(suite.pipelines or ()) or any(
+            table.onnx or getattr(table, "graphs", None) for table in (suite, *suite.extra.values())
+        )
+        if has_graphs(model):
+            applicable += ["manual", "onnx"]
+        elif asks_for_graphs:
+            raise CannotCheckError(
+                f"model: the architecture {read_json(model / 'config.json').get('model_type')!r} cannot be run as "
+                f"graphs; those that can are {', '.join(supported())}. `native`, `merged` and whole runtimes still work."
+            )
+        else:
+            not_checked.append("graphs, as this architecture is not supported")
+    applicable += suite.extra
+    if unfit := [wanted for wanted in suite.pipelines or () if wanted not in (NATIVE, *applicable)]:
+        why = "there is no adapter to merge" if unfit[0] == "merged" else "it does not apply to this model"
+        raise CannotCheckError(f"pipelines: {unfit[0]!r} cannot run, because {why}.")
+    chosen = [pipeline for pipeline in applicable if pipeline in (suite.pipelines or applicable)]
+    not_checked += [f"{pipeline}, left out by `pipelines`" for pipeline in applicable if pipeline not in chosen]
+    return Outline(cases, [NATIVE, *chosen], not_checked)
+
+
+def _for_a_graph(suite: Suite) -> list[str]:
+    if suite.adapter or suite.merged or not all(extra.onnx and not extra.graphs for extra in suite.extra.values()):
+        raise CannotCheckError("model: an .onnx model can only be compared with other .onnx files, given as `onnx`.")
+    if not (suite.onnx or suite.extra):
+        raise CannotCheckError("model: an .onnx model needs its rewrite to be compared with. Give it as `onnx`.")
+    return ["onnx"] if suite.onnx else []

@@ -1,0 +1,22 @@
+"""Imported once by the process that workers fork from, so that no worker pays for these imports."""
+
+import gc
+import logging
+import os
+import warnings
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+if not os.environ.get("EQUIV_DEBUG"):
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+
+gc.disable()
+import harness.engine.tasks  # noqa: E402
+import harness.pipelines.graphs  # noqa: E402
+import harness.pipelines.native  # noqa: E402, F401
+
+# The collector would otherwise walk, and so copy, all of the libraries' objects in every worker.
+gc.freeze()
+gc.enable()

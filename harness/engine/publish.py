@@ -1,0 +1,100 @@
+"""Gathers checked suites into results, records their goldens, and writes the reports."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+
+from harness.config import Config
+from harness.engine import goldens
+from harness.engine.gate import Checked, Options
+from harness.engine.machine import environment
+from harness.errors import CannotCheckError
+from harness.files import write_atomically
+from harness.judge.suite import worst
+from harness.report.html import render_html
+from harness.report.markdown import render_markdown
+from harness.results import Results
+
+EXIT_CODES = {"pass": 0, "fail": 1, "error": 2}
+_SECRET_NAME = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|(^|_)(API)?KEY", re.IGNORECASE)
+_SHORTEST_SECRET = 8
+_REPORTS = ("results.json", "index.html", "summary.md")
+
+
+def without_secrets(text: str) -> str:
+    """`text` is JSON. A crash of the user's code can quote anything that it was given."""
+    for name, value in os.environ.items():
+        if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name) and not value.isdecimal():
+            text = text.replace(json.dumps(value, ensure_ascii=False)[1:-1], f"[{re.sub(r'[^A-Za-z0-9_]', '', name)}]")
+    return text
+
+
+def write_reports(results: Results, folder: Path) -> Results:
+    """Gives the results as they were written."""
+    plain = results.model_dump_json()
+    if (text := without_secrets(plain)) != plain:
+        results = Results.model_validate_json(text)
+    contents = dict(zip(_REPORTS, (text, render_html(results), render_markdown(results)), strict=True))
+    # results.json goes last, so that it never says more than the pages beside it.
+    for name in reversed(_REPORTS):
+        write_atomically(folder / name, contents[name].encode(), durable=False)
+    return results
+
+
+class Run:
+    def __init__(self, report: Path) -> None:
+        """Takes down earlier reports at once, so that none can be taken for this run's if it is cut short."""
+        self._report, self._started = report, datetime.now(UTC)
+        try:
+            for name in _REPORTS:
+                (report / name).unlink(missing_ok=True)
+        except OSError as error:
+            raise CannotCheckError(f"{report}: cannot hold the report: {error.strerror}") from None
+        self.abandon("The run has not finished.")
+
+    def _results(self, **facts: object) -> Results:
+        seconds = round((datetime.now(UTC) - self._started).total_seconds(), 2)
+        when = self._started.isoformat(timespec="seconds")
+        return Results.model_validate(facts | {"environment": environment(), "started": when, "seconds": seconds})
+
+    def abandon(self, why: str) -> Results:
+        return write_reports(self._results(verdict="error", complete=False, error=why), self._report)
+
+    def finish(self, config: Config, options: Options, checked: Mapping[str, Checked]) -> tuple[Results, list[str]]:
+        """The results, and what recording has to say."""
+        results = self._results(
+            verdict=worst([one.result.verdict for one in checked.values()]) if checked else "error",
+            complete=set(checked) == set(config.suites) and all(one.result.complete for one in checked.values()),
+            error=None if checked else "No test of the gate was run.",
+            findings=[finding for one in checked.values() for finding in one.findings],
+            suites={name: one.result for name, one in checked.items()},
+        )
+        said: list[str] = []
+        if options.update:
+            said, recorded_all = record_goldens(config, results, options.accept_regression)
+            if not recorded_all and results.verdict == "pass":
+                results.verdict, results.error = "error", "A golden was not recorded."
+        return write_reports(results, self._report), said
+
+
+def record_goldens(config: Config, results: Results, accept_regression: bool) -> tuple[list[str], bool]:
+    """What happened, a line each, and whether every suite was recorded."""
+    said, recorded_all = [], bool(results.suites)
+    for name, result in results.suites.items():
+        file = config.golden_path(name)
+        if name not in config.suites or not file:
+            reason: str | None = f"{config.file} has no such suite"
+        else:
+            findings = [finding for finding in results.findings if finding.suite == name]
+            reason = goldens.refusal(file, config.suites[name], result, findings, accept_regression)
+        if reason:
+            said.append(f"{name}: NOT RECORDED: {reason}")
+            recorded_all = False
+        else:
+            assert file
+            assert result.golden
+            said += goldens.record(file, result.golden)
+    return said, recorded_all

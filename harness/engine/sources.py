@@ -1,0 +1,93 @@
+"""Turns the names in a suite into folders on this machine, and lists the files in them that matter."""
+
+import re
+from pathlib import Path
+
+from harness.errors import CannotCheckError
+from harness.graphs.discovery import find_graphs
+
+_CONFIGS = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.py")
+_PICKLED_WEIGHTS = ("pytorch_model*.bin", "adapter_model.bin")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def local(name: str, root: Path) -> Path:
+    return root / Path(name.replace("\\", "/")).expanduser()
+
+
+def _download(key: str, name: str, root: Path, revision: str | None, patterns: list[str]) -> Path:
+    # `dist/onnx` beside an existing `dist` is a mistyped path, and not something to ask the hub for.
+    if not _HUB_ID.fullmatch(name) or ("/" in name and local(name, root).parent.is_dir() and key != "model"):
+        raise CannotCheckError(f"{key}: {local(name, root)} does not exist.")
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    try:
+        with disable_progress_bars():
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except Exception as error:
+        reason = str(error.__cause__ or error).strip().splitlines()[0]
+        raise CannotCheckError(
+            f"{key}: {name!r} is no folder in {root}, and could not be fetched from the Hugging Face Hub ({reason}). "
+            "Check the name, the network and, for a private model, your login."
+        ) from None
+
+
+def outline_folder(name: str, root: Path, revision: str | None) -> Path:
+    """Enough of a model to tell which pipelines apply."""
+    path = local(name, root)
+    folder = path if path.exists() else _download("model", name, root, revision, ["config.json", "adapter_config.json"])
+    if folder.is_dir() and not (folder / "config.json").exists():
+        remedy = " It holds an adapter: give it as `adapter`." if (folder / "adapter_config.json").exists() else ""
+        raise CannotCheckError(f"model: {folder} has no config.json.{remedy}")
+    if folder.is_file() and folder.suffix.lower() != ".onnx":
+        raise CannotCheckError(f"model: {folder} is a file. Give the checkpoint's folder, or an .onnx file.")
+    return folder
+
+
+def weights_folder(key: str, name: str, root: Path, revision: str | None = None) -> Path:
+    folder = local(name, root)
+    if not folder.exists():
+        folder = _download(key, name, root, revision, [*_CONFIGS, "*.safetensors"])
+        if not any(folder.glob("*.safetensors")):
+            folder = _download(key, name, root, revision, list(_PICKLED_WEIGHTS))
+    needed = "adapter_config.json" if key == "adapter" else "config.json"
+    if not (folder / needed).is_file():
+        raise CannotCheckError(f"{key}: {folder} has no {needed}. Give the folder that save_pretrained() wrote.")
+    if not weight_files(folder):
+        raise CannotCheckError(f"{key}: {folder} has no weights (.safetensors or .bin).")
+    return folder
+
+
+def graph_paths(name: str, root: Path, variant: str | None) -> tuple[Path, list[Path]]:
+    """An export's folder, and its graphs."""
+    path = local(name, root)
+    if path.is_file():
+        return path.parent, [path]
+    if path.is_dir():
+        return path, find_graphs(path, variant)
+    folder = _download("onnx", name, root, None, list(_CONFIGS))
+    # A repository often holds many precisions, of which only one is wanted.
+    wanted = [f"*[._-]{variant}.onnx*"] if variant else []
+    plain = [f"*{stem}.onnx*" for stem in ("model", "merged", "coder", "tokens")]
+    _download("onnx", name, root, None, [*wanted, *plain, "*.weights"])
+    return folder, find_graphs(folder, variant)
+
+
+def config_files(folder: Path) -> list[Path]:
+    return sorted({file for pattern in _CONFIGS for file in folder.glob(pattern) if file.is_file()})
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return sorted(file for pattern in ("*.safetensors", *_PICKLED_WEIGHTS) for file in folder.glob(pattern))
+
+
+def require_real(file: Path) -> None:
+    try:
+        with file.open("rb") as stream:
+            start = stream.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise CannotCheckError(f"{file}: cannot be read: {error.strerror}") from None
+    if start == _LFS_POINTER:
+        raise CannotCheckError(f"{file}: is a Git LFS pointer, not the file itself. Run `git lfs pull`.")

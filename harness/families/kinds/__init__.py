@@ -1,0 +1,1 @@
+"""What the architectures of one kind have in common."""

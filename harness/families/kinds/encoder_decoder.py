@@ -1,0 +1,132 @@
+"""Models whose decoder attends to an encoder's output."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from transformers import EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
+
+from harness.arrays import Array, Source, Tensors
+from harness.cases.case import CaseKind
+from harness.errors import CannotCheckError
+from harness.families.kinds.cache import cache_names, cache_of, tensors_of
+from harness.families.kinds.family import Detect, Model, Output, recording, to_array
+from harness.families.kinds.generative import GenerativeFamily
+from harness.graphs.torch_graph import Example, TorchGraph, embed_graph
+from harness.specs import GraphRole
+
+
+class EncoderDecoderFamily(GenerativeFamily):
+    auto_class: ClassVar[str] = "AutoModelForSpeechSeq2Seq"
+
+    def prompt(self, language: str | None, detect: Detect | None = None) -> list[int]:
+        config = self.generation_config
+        return [config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id]
+
+    def split(self, features: Tensors, sequence: list[int], steps: int) -> tuple[list[int], list[int]]:
+        return sequence[:-steps], sequence[-steps:]
+
+    def encoder_modules(self, model: Model) -> list[torch.nn.Module]:
+        return [model.get_encoder()]
+
+    def embedding(self, model: Model) -> torch.nn.Module:
+        table: torch.nn.Module = model.get_decoder().embed_tokens
+        return table
+
+    def decoder_arguments(self, hidden: torch.Tensor, mask: torch.Tensor | None) -> dict[str, Any]:
+        """How the model's `forward()` is told the encoder's output, and the mask of its input."""
+        return {"encoder_outputs": BaseModelOutput(last_hidden_state=hidden), "attention_mask": mask}
+
+    def force(
+        self, model: Model, features: Tensors, prompt: list[int], path: list[int], encoded: Array | None = None
+    ) -> Output:
+        inputs: dict[str, Any] = self.model_inputs(features, model)
+        rows = len(next(iter(inputs.values())))
+        ids = torch.tensor([prompt + path[:-1]] * rows, device=model.device)
+        if encoded is not None:
+            inputs = self.decoder_arguments(torch.tensor(encoded, device=model.device), inputs.get("attention_mask"))
+        with recording(self.encoder_modules(model)) as seen:
+            logits = model(**inputs, decoder_input_ids=ids, use_cache=False).logits
+        return Output(to_array(logits[:, len(prompt) - 1 :]), seen[-1] if seen else encoded)
+
+    @property
+    def cache_shape(self) -> tuple[int, int]:
+        heads = self.config.decoder_attention_heads
+        return heads, self.config.d_model // heads
+
+    def cross_projections(self, model: Model) -> list[torch.nn.Module]:
+        """Each decoder layer's key projection, then its value projection."""
+        attentions = [layer.encoder_attn for layer in model.get_decoder().layers]
+        return [projection for attention in attentions for projection in (attention.k_proj, attention.v_proj)]
+
+    def _cross_cache(self, model: Model, hidden: torch.Tensor) -> list[torch.Tensor]:
+        projections = self.cross_projections(model)
+        return [project(hidden).unflatten(-1, self.cache_shape).transpose(1, 2).contiguous() for project in projections]
+
+    def encoder_outputs(self, model: Model, encoded: Array) -> Tensors:
+        cross = self._cross_cache(model, torch.tensor(encoded, device=model.device))
+        return dict(zip(cache_names("present", len(cross) // 2, "encoder."), map(to_array, cross), strict=True))
+
+    def encoder_examples(self) -> dict[str, Example]:
+        """The encoder's inputs. The decoder takes a mask if the encoder does."""
+        raise NotImplementedError
+
+    def mask_length(self, frames: int) -> int:
+        """The length of an input whose encoder output has so many frames."""
+        return frames
+
+    def graphs(self, model: Model) -> dict[GraphRole, TorchGraph]:
+        layers = len(self.cross_projections(model)) // 2
+        heads, head_size = self.cache_shape
+        width = self.config.hidden_size
+        encoder_inputs = self.encoder_examples()
+        past, cross = (cache_names("past_key_values", layers, part) for part in ("decoder.", "encoder."))
+
+        def encode(**inputs: torch.Tensor) -> list[torch.Tensor]:
+            hidden = model.get_encoder()(**inputs).last_hidden_state
+            return [hidden, *self._cross_cache(model, hidden)]
+
+        def decode(**inputs: torch.Tensor) -> list[torch.Tensor]:
+            cache = EncoderDecoderCache(*(cache_of([inputs[name] for name in names]) for names in (past, cross)))
+            # With the cross-attention cache filled, the decoder reads only the shape of the encoder's output.
+            batch, _, frames, _ = inputs[cross[0]].shape
+            hidden = inputs["inputs_embeds"].new_zeros(1, 1, 1).expand(batch, frames, width)
+            logits = model(
+                **self.decoder_arguments(hidden, inputs.get("encoder_attention_mask")),
+                decoder_inputs_embeds=inputs["inputs_embeds"],
+                cache=cache,
+                use_cache=True,
+            ).logits
+            return [logits, *tensors_of(cache.self_attention_cache)]
+
+        decoder_inputs = {"inputs_embeds": Example(("batch", 2), ("tokens", 3), width)}
+        if "attention_mask" in encoder_inputs:
+            mask = Example(("batch", 2), ("source", self.mask_length(7)), dtype=torch.int64)
+            decoder_inputs["encoder_attention_mask"] = mask
+        decoder_inputs |= dict.fromkeys(past, Example(("batch", 2), heads, ("past", 5), head_size))
+        decoder_inputs |= dict.fromkeys(cross, Example(("batch", 2), heads, ("frames", 7), head_size))
+        encoder_outputs = ["last_hidden_state", *cache_names("present", layers, "encoder.")]
+        decoder_outputs = ["logits", *cache_names("present", layers, "decoder.")]
+        return {
+            "encoder": TorchGraph(model, encode, encoder_inputs, encoder_outputs),
+            "embed": embed_graph(model, self.embedding(model)),
+            "decoder": TorchGraph(model, decode, decoder_inputs, decoder_outputs),
+        }
+
+
+class TextFamily(EncoderDecoderFamily):
+    takes: ClassVar[CaseKind] = "text"
+    auto_class: ClassVar[str] = "AutoModelForSeq2SeqLM"
+
+    def features(self, sources: Sequence[Source]) -> Tensors:
+        prefix = self.own.turns.get("prompt", self.settings.prompt) or ""
+        batch = self.tokenizer([f"{prefix}{text}" for text in sources], padding=True, return_tensors="np")
+        if self.positions and (length := batch["input_ids"].shape[1]) > self.positions:
+            raise CannotCheckError(f"the text has {length} tokens and the model takes {self.positions}: shorten it")
+        return {name: np.asarray(batch[name], np.int64) for name in ("input_ids", "attention_mask")}
+
+    def encoder_examples(self) -> dict[str, Example]:
+        ids = Example(("batch", 2), ("source", 7), dtype=torch.int64)
+        return {"input_ids": ids, "attention_mask": ids}

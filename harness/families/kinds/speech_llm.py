@@ -1,0 +1,154 @@
+"""Causal language models that read audio embeddings in the middle of a chat prompt."""
+
+import copy
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from harness.arrays import Array, Source, Tensors
+from harness.errors import CannotCheckError
+from harness.families.kinds.cache import cache_names, cache_of, tensors_of
+from harness.families.kinds.family import Detect, Model, Output, recording, to_array, to_torch
+from harness.families.kinds.generative import GenerativeFamily
+from harness.graphs.protocol import WAVEFORM
+from harness.graphs.torch_graph import Example, TorchGraph, embed_graph
+from harness.specs import GraphRole
+
+
+class SpeechLlmFamily(GenerativeFamily):
+    """Prompts here hold the audio token once, however many embeddings the clip has."""
+
+    auto_class: ClassVar[str] = "AutoModelForSpeechSeq2Seq"
+    has_stock_encoder: ClassVar[bool] = False
+    default_system: ClassVar[str | None] = None
+    default_prompt: ClassVar[str] = "Transcribe the audio."
+    extractor_attribute: ClassVar[str] = "feature_extractor"
+
+    @cached_property
+    def processor(self) -> Any:
+        processor = copy.copy(self.load("AutoProcessor"))
+        setattr(processor, self.extractor_attribute, self.extractor)
+        return processor
+
+    @property
+    def audio_token_id(self) -> int:
+        return int(self.config.audio_token_id)
+
+    def user_content(self, prompt: str) -> object:
+        return [{"type": "audio", "audio": ""}, {"type": "text", "text": prompt}]
+
+    @cached_property
+    def chat(self) -> str:
+        system = self.own.turns.get("system", self.settings.system)
+        system = self.default_system if system is None else system
+        prompt = self.own.turns.get("prompt", self.settings.prompt)
+        turns = [] if system is None else [{"role": "system", "content": system}]
+        user = {"role": "user", "content": self.user_content(self.default_prompt if prompt is None else prompt)}
+        template = self.own.chat_template or self.processor.chat_template or self.processor.tokenizer.chat_template
+        if not template:
+            raise CannotCheckError(f"{self.folder}: has no chat template. Save the model's processor beside it.")
+        text = self.tokenizer.apply_chat_template(
+            [*turns, user], chat_template=template, tokenize=False, add_generation_prompt=True
+        )
+        return str(text)
+
+    def prompt(self, language: str | None, detect: Detect | None = None) -> list[int]:
+        if self.own.prompt_ids:
+            before, after = self.own.prompt_ids
+            return [*before, self.audio_token_id, *after]
+        return list(self.tokenizer(self.chat)["input_ids"])
+
+    def features(self, sources: Sequence[Source]) -> Tensors:
+        batch = self.processor(
+            text=[self.chat] * len(sources),
+            audio=[np.array(samples) for samples in sources],
+            sampling_rate=self.sample_rate,
+            padding=True,
+            padding_side="left",
+            return_tensors="pt",
+        )
+        features = {name: to_array(batch[name]) for name in sorted(batch, key=lambda name: name != "input_features")}
+        longest = max(map(len, sources))
+        return features | {WAVEFORM: np.stack([np.pad(row, (0, longest - len(row))) for row in sources])}
+
+    def model_inputs(self, features: Tensors, model: Model) -> dict[str, torch.Tensor]:
+        return to_torch({name: array for name, array in features.items() if name != WAVEFORM}, model)
+
+    def audio_tokens(self, features: Tensors) -> int:
+        return int((features["input_ids"] == self.audio_token_id).sum())
+
+    def full_prompt(self, features: Tensors, prompt: list[int]) -> list[int]:
+        count = self.audio_tokens(features) // len(features["input_ids"]) if features else 1
+        return [token for token in prompt for _ in range(count if token == self.audio_token_id else 1)]
+
+    def split(self, features: Tensors, sequence: list[int], steps: int) -> tuple[list[int], list[int]]:
+        ids, audio = sequence[:-steps], self.audio_token_id
+        prompt = [token for before, token in zip([None, *ids], ids, strict=False) if not before == token == audio]
+        return prompt, sequence[-steps:]
+
+    def canonical(self, encoded: Array, features: Tensors) -> Array:
+        counts = (features["input_ids"] == self.audio_token_id).sum(axis=1)
+        return np.concatenate([rows[:count] for rows, count in zip(encoded, counts, strict=True)])
+
+    def embedding(self, model: Model) -> torch.nn.Module:
+        table: torch.nn.Module = model.get_input_embeddings()
+        return table
+
+    def force(
+        self, model: Model, features: Tensors, prompt: list[int], path: list[int], encoded: Array | None = None
+    ) -> Output:
+        inputs = self.model_inputs(features, model)
+        forced = inputs["input_ids"].new_tensor([path[:-1]] * len(inputs["input_ids"]))
+        ids = torch.cat([inputs["input_ids"], forced], dim=1)
+        mask = torch.cat([inputs["attention_mask"], torch.ones_like(forced)], dim=1)
+        if encoded is None:
+            inputs["input_ids"] = ids
+        else:
+            is_audio = ids == self.audio_token_id
+            embeds = self.embedding(model)(ids.masked_fill(is_audio, 0))
+            embeds[is_audio] = torch.tensor(encoded, device=model.device)
+            inputs = {"inputs_embeds": embeds}
+        inputs |= {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+        with recording(self.encoder_modules(model)) as seen:
+            logits = model(**inputs, use_cache=False).logits
+        return Output(to_array(logits[:, -len(path) :]), self.canonical(seen[-1], features) if seen else encoded)
+
+    @property
+    def cache_shape(self) -> tuple[int, int]:
+        text = self.config.text_config
+        head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        return text.num_key_value_heads, head_size
+
+    def encoder_graph(self, model: Model) -> TorchGraph:
+        """Features to `audio_embeds`, and to `audio_embeds_lens` if those are padded."""
+        raise NotImplementedError
+
+    def graphs(self, model: Model) -> dict[GraphRole, TorchGraph]:
+        text = self.config.text_config
+        heads, head_size = self.cache_shape
+        past = cache_names("past_key_values", text.num_hidden_layers)
+
+        def decode(**inputs: torch.Tensor) -> list[torch.Tensor]:
+            cache = cache_of([inputs[name] for name in past])
+            logits = model(
+                inputs_embeds=inputs["inputs_embeds"],
+                attention_mask=inputs["attn_bias"],
+                position_ids=inputs["position_ids"],
+                cache=cache,
+                use_cache=True,
+            ).logits
+            return [logits, *tensors_of(cache)]
+
+        inputs = {
+            "inputs_embeds": Example(("batch", 2), ("tokens", 3), text.hidden_size),
+            "attn_bias": Example(("batch", 2), 1, ("tokens", 3), ("total", 8)),
+            "position_ids": Example(("batch", 2), ("tokens", 3), dtype=torch.int64),
+        } | dict.fromkeys(past, Example(("batch", 2), heads, ("past", 5), head_size))
+        return {
+            "encoder": self.encoder_graph(model),
+            "embed": embed_graph(model, self.embedding(model)),
+            "decoder": TorchGraph(model, decode, inputs, ["logits", *cache_names("present", len(past) // 2)]),
+        }

@@ -1,0 +1,80 @@
+"""Gives a graph exactly the inputs that it declares, and joins graphs into chains."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from harness.arrays import Array, Tensors
+from harness.graphs.protocol import Graph
+from harness.specs import TensorSpec
+
+
+class UnknownInputError(Exception):
+    """A graph declares an input that its layout has no value for."""
+
+
+def cast(array: Array, spec: TensorSpec | None) -> Array:
+    if spec is None:
+        return np.ascontiguousarray(array)
+    if spec.dtype == "float16":
+        # An additive mask holds float32's minimum, which would become -inf and then NaN.
+        array = np.where(array == np.finfo(np.float32).min, np.finfo(np.float16).min, array)
+    if spec.shape is not None and len(spec.shape) != array.ndim:
+        sizes = list(array.shape)
+        while len(sizes) > len(spec.shape) and 1 in sizes:
+            sizes.remove(1)
+        array = array.reshape([1] * (len(spec.shape) - len(sizes)) + sizes)
+    return np.asarray(array, spec.dtype, order="C")
+
+
+class Port:
+    """A graph as the drivers see it, whatever its back end says about its inputs."""
+
+    def __init__(
+        self, graph: Graph, label: str, specs: Mapping[str, TensorSpec] | None = None, batches: bool = True
+    ) -> None:
+        self._batches = batches
+        self.graph = graph
+        self.label = label
+        self.input_names = list(graph.input_names)
+        self.output_names = list(graph.output_names)
+        self.specs: dict[str, TensorSpec] = dict(specs or {}) | getattr(graph, "specs", {})
+
+    def shape(self, name: str) -> tuple[int | None, ...] | None:
+        return self.specs[name].shape if name in self.specs else None
+
+    @property
+    def takes_batches(self) -> bool:
+        shapes = [shape for name in self.input_names if len(shape := self.shape(name) or ()) > 1]
+        return self._batches and bool(shapes) and all(shape[0] is None for shape in shapes)
+
+    def run(self, values: Tensors) -> Tensors:
+        if unknown := [name for name in self.input_names if name not in values]:
+            raise UnknownInputError(f"nothing is known to feed {', '.join(unknown)} of {self.label}")
+        return self.graph.run({name: cast(values[name], self.specs.get(name)) for name in self.input_names})
+
+    def main_output(self, outputs: Tensors, *usual_names: str) -> Array:
+        name = next((name for name in usual_names if name in outputs), self.output_names[0])
+        return np.asarray(outputs[name], np.float32)
+
+
+class Chain:
+    """Graphs run in order, each fed by tensor name from the chain's inputs and the outputs before it."""
+
+    def __init__(self, parts: Sequence[Port]) -> None:
+        self._parts = parts
+        self.input_names: list[str] = []
+        self.output_names: list[str] = []
+        self.specs: dict[str, TensorSpec] = {}
+        for part in parts:
+            outside = [name for name in part.input_names if name not in self.input_names + self.output_names]
+            self.input_names += outside
+            self.specs |= {name: part.specs[name] for name in outside if name in part.specs}
+            self.output_names = list(dict.fromkeys(part.output_names + self.output_names))
+
+    def run(self, feed: Tensors) -> Tensors:
+        values = dict(feed)
+        for part in self._parts:
+            # A back end may write its next result into the same buffers.
+            values |= {name: np.array(output) for name, output in part.run(values).items()}
+        return {name: values[name] for name in self.output_names}

@@ -1,0 +1,1 @@
+"""One small driver for each way of cutting a model into graphs."""

@@ -1,0 +1,92 @@
+"""What the loop needs from a layout, and the cache handling that layouts share."""
+
+import copy
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from harness.arrays import Array, Tensors
+from harness.graphs.feeding import Port
+
+PAST = "past_key_values."
+_PRESENT = "present."
+
+
+class Driver(ABC):
+    """Steps rebind their state and never change it in place, so a shallow copy is a fork."""
+
+    def __init__(self, encoder: Port | None, decoders: list[Port], embed: Port | None = None) -> None:
+        self.encoder = encoder
+        self.decoders = decoders
+        self.embed = embed
+
+    @property
+    def label(self) -> str:
+        return " and ".join(dict.fromkeys(port.label for port in self.decoders))
+
+    @property
+    def decodes_batches(self) -> bool:
+        return all(port.takes_batches for port in self.decoders)
+
+    @property
+    def takes_batches(self) -> bool:
+        return self.decodes_batches and all(port.takes_batches for port in (self.encoder, self.embed) if port)
+
+    @property
+    def has_cache(self) -> bool:
+        return any(name.startswith(PAST) for port in self.decoders for name in port.input_names)
+
+    @abstractmethod
+    def encode(self, features: Tensors) -> Tensors: ...
+
+    @abstractmethod
+    def start(self, features: Tensors, encoded: Tensors, prompt: list[int]) -> Array:
+        """Forgets any earlier sequence. Gives [batch, positions, vocabulary], at least for the last position."""
+
+    @abstractmethod
+    def step(self, tokens: Array) -> Array: ...
+
+    @abstractmethod
+    def reorder(self, rows: Array) -> None: ...
+
+    def embedded(self, ids: Array) -> Array:
+        assert self.embed
+        outputs = self.embed.run(dict.fromkeys(self.embed.input_names[:1], ids))
+        return self.embed.main_output(outputs, "inputs_embeds")
+
+
+class BeamByBeam:
+    """Beam search over graphs whose batch is fixed at one: a fork of the driver for each beam."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._forks = [driver]
+
+    def step(self, tokens: Array) -> Array:
+        return np.concatenate([fork.step(token[None]) for fork, token in zip(self._forks, tokens, strict=True)])
+
+    def reorder(self, rows: Array) -> None:
+        self._forks = [copy.copy(self._forks[row]) for row in rows]
+
+
+def as_past(outputs: Tensors) -> Tensors:
+    return {PAST + name.removeprefix(_PRESENT): value for name, value in outputs.items() if name.startswith(_PRESENT)}
+
+
+def empty_past(port: Port, batch: int, cache_shape: tuple[int, int]) -> Tensors:
+    def empty(name: str) -> Array:
+        _, heads, _, head_size = port.shape(name) or (None,) * 4
+        return np.zeros((batch, heads or cache_shape[0], 0, head_size or cache_shape[1]), np.float32)
+
+    return {name: empty(name) for name in port.input_names if name.startswith(PAST)}
+
+
+def encoder_feed(port: Port, features: Tensors) -> Tensors:
+    """The features under the names that this encoder uses."""
+    main = next(iter(features.values()))
+    mask = features.get("attention_mask", np.ones(main.shape[:2], np.int64))
+    lengths = dict.fromkeys(("input_lengths", "lengths", "length"), mask.sum(axis=1))
+    values = lengths | {"attention_mask": mask} | features
+    unnamed = [name for name in port.input_names if name not in values]
+    if len(unnamed) == 1 and next(iter(features)) not in port.input_names:
+        values[unnamed[0]] = main
+    return values

@@ -1,0 +1,71 @@
+"""An encoder, then a decoder with or without a cache: ours, Optimum's, transformers.js's and hand-made ones."""
+
+import numpy as np
+
+from harness.arrays import Array, Tensors
+from harness.graphs.feeding import Port
+from harness.graphs.layouts.driver import Driver, as_past, empty_past, encoder_feed
+from harness.graphs.protocol import HIDDEN
+
+
+def _is_cross(name: str) -> bool:
+    return ".encoder." in name or ".cross." in name
+
+
+class EncoderDecoder(Driver):
+    def __init__(
+        self, encoder: Port, embed: Port | None, first: Port, later: Port, cache_shape: tuple[int, int]
+    ) -> None:
+        super().__init__(encoder, [first, later], embed)
+        self._cache_shape = cache_shape
+
+    def encode(self, features: Tensors) -> Tensors:
+        assert self.encoder
+        outputs = self.encoder.run(encoder_feed(self.encoder, features))
+        return outputs | {HIDDEN: self.encoder.main_output(outputs, "last_hidden_state", "encoder_hidden_states")}
+
+    def start(self, features: Tensors, encoded: Tensors, prompt: list[int]) -> Array:
+        first, hidden = self.decoders[0], encoded[HIDDEN]
+        mask = encoded.get("encoder_attention_mask", features.get("attention_mask"))
+        self._source = (
+            dict.fromkeys(("encoder_hidden_states", "last_hidden_state", "encoder_outputs"), hidden)
+            | {"encoder_attention_mask": np.ones(hidden.shape[:2], np.int64) if mask is None else mask}
+            | as_past(encoded)
+        )
+        self._past = empty_past(first, len(hidden), self._cache_shape)
+        self._ids = np.array([prompt] * len(hidden))
+        logits, present = self._call(first, self._ids)
+        # Only the first call's cross-attention cache is real: a merged decoder's later ones are empty.
+        self._source = {name: value for name, value in present.items() if _is_cross(name)} | self._source
+        return logits
+
+    def step(self, tokens: Array) -> Array:
+        self._ids = np.concatenate([self._ids, tokens[:, None]], axis=1)
+        return self._call(self.decoders[1], tokens[:, None] if self.has_cache else self._ids)[0][:, -1]
+
+    def reorder(self, rows: Array) -> None:
+        # Every beam has the same source, so it only needs the right number of rows.
+        if len(rows) != len(self._ids):
+            declared = {"encoder_attention_mask", *self.decoders[1].input_names}
+            self._source = {name: value[rows] for name, value in self._source.items() if name in declared}
+        self._ids = self._ids[rows]
+        self._past = {name: value[rows] for name, value in self._past.items()}
+
+    def _call(self, port: Port, ids: Array) -> tuple[Array, Tensors]:
+        total = self._ids.shape[1]
+        positions = np.arange(total - ids.shape[1], total)
+        own_mask = np.ones_like(self._ids)
+        names_source_mask = "encoder_attention_mask" in port.input_names
+        values = dict.fromkeys(("input_ids", "decoder_input_ids", "tokens"), ids) | {
+            "decoder_attention_mask": own_mask,
+            "attention_mask": own_mask if names_source_mask else self._source["encoder_attention_mask"],
+            "position_ids": np.tile(positions, (len(ids), 1)),
+            "cache_position": positions,
+            "use_cache_branch": np.array([positions[0] > 0]),
+        }
+        if self.embed and "inputs_embeds" in port.input_names:
+            values["inputs_embeds"] = self.embedded(ids)
+        outputs = port.run(values | self._past | self._source)
+        present = as_past(outputs)
+        self._past = {name: value for name, value in present.items() if not _is_cross(name)}
+        return port.main_output(outputs, "logits"), present

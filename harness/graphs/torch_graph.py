@@ -1,0 +1,78 @@
+"""A part of a torch model as a graph. The module that runs here is the module that is exported."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.arrays import Tensors
+from harness.specs import TensorSpec
+
+OPSET = 18
+
+
+class Example:
+    """The shape of one input: a size for a fixed axis, a name and a size to trace with for a free one."""
+
+    def __init__(self, *axes: int | tuple[str, int], dtype: torch.dtype = torch.float32) -> None:
+        self.axes = axes
+        self.dtype = dtype
+
+    def tensor(self) -> torch.Tensor:
+        # A new object each time: the exporter takes one tensor that is given twice for a single input.
+        return torch.ones([axis if isinstance(axis, int) else axis[1] for axis in self.axes], dtype=self.dtype)
+
+    def free_axes(self) -> dict[int, str]:
+        return {index: axis[0] for index, axis in enumerate(self.axes) if not isinstance(axis, int)}
+
+    def spec(self) -> TensorSpec:
+        shape = tuple(axis if isinstance(axis, int) else None for axis in self.axes)
+        return TensorSpec(str(self.dtype).removeprefix("torch."), shape)
+
+
+class TorchGraph(torch.nn.Module):
+    def __init__(
+        self,
+        model: Any,
+        compute: Callable[..., Sequence[torch.Tensor]],
+        examples: dict[str, Example],
+        output_names: list[str],
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.compute = compute
+        self.examples = examples
+        self.input_names = list(examples)
+        self.output_names = output_names
+        self.specs = {name: example.spec() for name, example in examples.items()}
+        self.eval()
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(self.compute(**dict(zip(self.input_names, inputs, strict=True))))
+
+    def run(self, feed: Tensors) -> Tensors:
+        device = self.model.device
+        outputs = self.forward(*(torch.from_numpy(feed[name]).to(device) for name in self.input_names))
+        return {name: output.detach().cpu().numpy() for name, output in zip(self.output_names, outputs, strict=True)}
+
+    def export(self, file: Path) -> None:
+        size = sum(weight.nbytes for weight in self.model.parameters())
+        torch.onnx.export(
+            self,
+            tuple(example.tensor() for example in self.examples.values()),
+            file,
+            input_names=self.input_names,
+            output_names=self.output_names,
+            dynamic_shapes=(tuple(example.free_axes() for example in self.examples.values()),),
+            opset_version=OPSET,
+            dynamo=True,
+            # A protobuf cannot pass 2 GB.
+            external_data=size > 1 << 30,
+            verbose=False,
+        )
+
+
+def embed_graph(model: Any, table: torch.nn.Module) -> TorchGraph:
+    ids = Example(("batch", 2), ("tokens", 3), dtype=torch.int64)
+    return TorchGraph(model, lambda input_ids: [table(input_ids)], {"input_ids": ids}, ["inputs_embeds"])

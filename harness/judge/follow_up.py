@@ -1,0 +1,45 @@
+"""Which cases deserve a closer look. Cases that fail alike are located once."""
+
+import math
+from collections.abc import Sequence
+
+from harness.judge.budget import mean_kl, overspent
+from harness.judge.tolerance import CEILING, FLOOR, first_bad_step, is_probe, tolerance_of, window_of
+from harness.specs import CandidateSpec
+from harness.trace import Evidence, Trace
+
+Manner = tuple[bool, bool, bool]
+
+
+def cases_to_measure(evidence: Evidence, candidates: Sequence[CandidateSpec]) -> list[str]:
+    cases: set[str] = set()
+    for spec in candidates:
+        if spec.limits.precision == "fp32" and not spec.limits.tolerance:
+            errors = {case: trace.error for case, trace in evidence.pipelines[spec.name].traces.items()}
+            cases |= {case for case, error in errors.items() if FLOOR < error <= CEILING}
+            cases |= set(sorted(case for case, error in errors.items() if error > CEILING)[:2])
+    return sorted(cases)
+
+
+def manner(evidence: Evidence, spec: CandidateSpec, case: str, trace: Trace) -> Manner | None:
+    """How a case's numbers fail: whether it is a probe, crashed, and went wrong at once. None if they do not."""
+    if trace.crash:
+        return (is_probe(case), True, not trace.crash.step) if trace.crash.stage else None
+    if spec.limits.precision != "fp32":
+        return (is_probe(case), False, True) if math.isinf(trace.error) else None
+    step = first_bad_step(trace, tolerance_of(evidence, spec.limits, case, trace))
+    return None if step is None else (is_probe(case), False, window_of(trace, step)[1] == 0)
+
+
+def cases_to_locate(evidence: Evidence, spec: CandidateSpec) -> list[str]:
+    traces = evidence.pipelines[spec.name].traces
+    if spec.kind == "outside":
+        return []
+    worst: dict[Manner, str] = {}
+    for case in sorted(traces, key=lambda case: (traces[case].error, case)):
+        if how := manner(evidence, spec, case, traces[case]):
+            worst[how] = case
+    clips = {case: trace for case, trace in sorted(traces.items()) if not is_probe(case)}
+    if spec.limits.precision != "fp32" and overspent(list(clips.values()), spec.limits.precision):
+        return sorted({*worst.values(), max(clips, key=lambda case: mean_kl([clips[case]]))})
+    return sorted(worst.values())

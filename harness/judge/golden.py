@@ -1,0 +1,121 @@
+"""What `native` says now against what was recorded."""
+
+from collections.abc import Mapping
+from itertools import zip_longest
+
+from harness.judge.candidate import side_by_side
+from harness.judge.scoring import Counts, Scorer
+from harness.results import NATIVE, Finding, Golden, GoldenCase, WordErrors
+from harness.trace import Trace
+
+UPDATE = "`equiv check --update` or `pytest -m equivalence --equiv-update`"
+
+
+def golden_case(
+    trace: Trace, digest: str, reference_text: str | None, language: str | None, errors: WordErrors | None
+) -> GoldenCase:
+    ties, offset = [], 0
+    for window in trace.windows:
+        ties += [(offset + place, token) for place, token in window.ties]
+        offset += len(window.tokens)
+    audio_tokens = [window.audio_tokens for window in trace.windows if window.audio_tokens is not None]
+    return GoldenCase(
+        text=trace.text,
+        reference_text=reference_text,
+        word_errors=errors,
+        language=language,
+        input=digest[:16],
+        stop=trace.stop,
+        prompt=trace.windows[0].prompt,
+        audio_tokens=sum(audio_tokens) if audio_tokens else None,
+        tokens=trace.tokens,
+        ties=ties,
+    )
+
+
+def is_recorded_tie(old: GoldenCase, new: GoldenCase) -> bool:
+    """The first token that differs is the runner-up that was recorded there, and it is still a close call."""
+    pairs = enumerate(zip_longest(old.tokens, new.tokens))
+    place, was, now = next(((place, a, b) for place, (a, b) in pairs if a != b), (None, None, None))
+    return (old.input, old.prompt) == (new.input, new.prompt) and (place, now) in old.ties and (place, was) in new.ties
+
+
+def comparable_errors(old: Golden, new: Golden, scorer: Scorer, allow_ties: bool) -> Counts:
+    """The golden's word errors for the clips whose audio and reference text are unchanged."""
+    counts = {}
+    for case, now in new.cases.items():
+        was = old.cases.get(case)
+        if not was or now.reference_text is None or (was.input, was.reference_text) != (now.input, now.reference_text):
+            continue
+        if not (allow_ties and is_recorded_tie(was, now)):
+            stored = was.word_errors if old.normaliser == new.normaliser else None
+            counts[case] = stored or scorer.count(now.reference_text, was.text)
+    return counts
+
+
+def case_change(old: GoldenCase | None, new: GoldenCase, same_normaliser: bool) -> list[str]:
+    """What differs, as the lines of a message."""
+    if old is None:
+        return ["this case is not in the golden"]
+    why = [
+        f"its {label} has changed since it was recorded"
+        for label, name in (("input", "input"), ("language", "language"), ("reference text", "reference_text"))
+        if getattr(old, name) != getattr(new, name)
+    ]
+    if old.text != new.text:
+        return ["native's text differs from the golden", *side_by_side({"golden": old.text, NATIVE: new.text}), *why]
+    for name in ("tokens", "stop", "prompt", "audio_tokens"):
+        if (was := getattr(old, name)) != (now := getattr(new, name)):
+            return [
+                f"native differs from the golden in `{name}`",
+                *side_by_side({"golden": str(was), NATIVE: str(now)}),
+                *why,
+            ]
+    if old.reference_text != new.reference_text or (same_normaliser and old.word_errors != new.word_errors):
+        return ["the golden's reference text or word errors are out of date", *why]
+    return []
+
+
+def suite_changes(old: Golden, new: Golden) -> list[str]:
+    sides: list[Mapping[str, object]] = [
+        golden.model | golden.settings | {"normaliser": golden.normaliser} for golden in (old, new)
+    ]
+    return [name for name in {**sides[0], **sides[1]} if sides[0].get(name) != sides[1].get(name)]
+
+
+def golden_findings(
+    old: Golden | None, new: Golden, all_cases: set[str], allow_ties: bool
+) -> tuple[list[Finding], dict[str, str]]:
+    """The findings, and a message for each case that differs."""
+
+    def finding(lines: list[str], cases: list[str], tie: bool = False) -> Finding:
+        case = cases[0] if cases else None
+        return Finding(pipeline=NATIVE, case=case, cases=cases, stage="golden", message="\n".join(lines), tie=tie)
+
+    if old is None:
+        return [finding(["this suite has no golden", f"Record one with {UPDATE}, and commit it."], [])], {}
+    changes = {
+        case: case_change(old.cases.get(case), now, old.normaliser == new.normaliser) for case, now in new.cases.items()
+    }
+    moved = [case for case, lines in changes.items() if lines]
+    ties = [case for case in moved if case in old.cases and is_recorded_tie(old.cases[case], new.cases[case])]
+    others = [case for case in moved if case not in ties]
+    findings = []
+    if others:
+        lines = list(changes[others[0]])
+        if changed := suite_changes(old, new):
+            lines.append(f"Changed since the golden was recorded: {', '.join(changed)}.")
+        elif software := [name for name, value in old.environment.items() if new.environment.get(name) != value]:
+            lines.append(f"Model and settings are as recorded; {', '.join(software)} differ from then.")
+        findings.append(finding([*lines, f"If that is meant, record it with {UPDATE}."], others))
+    if ties and not allow_ties:
+        lines = [
+            "a tie that the golden records has flipped",
+            *changes[ties[0]][1:],
+            "`allow_ties = true` accepts such flips.",
+        ]
+        findings.append(finding(lines, ties, tie=True))
+    if gone := sorted(set(old.cases) - all_cases):
+        headline = f"the golden has {len(gone)} case{'s' * (len(gone) > 1)} that the suite no longer has: {', '.join(gone[:8])}"
+        findings.append(finding([headline, f"Put them back, or record without them with {UPDATE}."], gone))
+    return findings, {case: "\n".join(changes[case]) for case in (others if allow_ties else moved)}

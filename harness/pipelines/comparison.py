@@ -1,0 +1,79 @@
+"""Reduces full logits to the per-step summaries that a trace keeps."""
+
+from itertools import zip_longest
+
+import numpy as np
+
+from harness.arrays import Array, absolute_error, log_softmax
+from harness.families.kinds.family import Family
+from harness.pipelines.protocols import Pass
+from harness.results import Choice, Divergence
+from harness.trace import TIE_BAND, Tie, Window
+
+
+class ShapeError(Exception):
+    pass
+
+
+def step_errors(actual: Array, expected: Array) -> list[float]:
+    if actual.shape != expected.shape:
+        raise ShapeError(f"the logits have shape {actual.shape}, and native's have {expected.shape}")
+    return list(absolute_error(actual, expected).max(axis=(0, 2)).tolist())
+
+
+def step_kl(actual: Array, expected: Array) -> list[float]:
+    with np.errstate(invalid="ignore"):
+        truth = log_softmax(expected)
+        kl = np.nansum(np.exp(truth) * (truth - log_softmax(actual)), axis=-1).max(axis=0)
+    return list(np.maximum(kl, 0).tolist())
+
+
+def compare_logits(window: Window, logits: Array, reference: Pass, reduced: bool) -> None:
+    """`logits` run along the reference's path."""
+    window.errors = step_errors(logits, reference.logits)
+    if reduced:
+        window.kl = step_kl(logits, reference.logits)
+        window.agreed = int((logits.argmax(-1) == reference.logits.argmax(-1)).all(axis=0).sum())
+
+
+def transcribe(window: Window, family: Family, path: list[int]) -> None:
+    window.tokens, window.stop = family.tokens(path), family.stop(path)
+    window.text = family.text(window.tokens)
+
+
+def divergence(family: Family, path: list[int], logits: Array, reference: Pass, margin: float) -> Divergence | None:
+    """`margin` is the closest call of a beam search, whose flips need not be between two tokens."""
+    differing = [step for step, pair in enumerate(zip(path, reference.path, strict=False)) if pair[0] != pair[1]]
+    if not differing or family.tokens(path) == family.tokens(reference.path):
+        return None
+    native = reference.logits[0]
+    # Frames are independent, so a tie in one must not excuse another.
+    decisive = differing if family.is_single_pass else differing[:1]
+    gaps = {
+        step: abs(float(native[step, reference.path[step]] - native[step, path[step] % native.shape[1]]))
+        for step in decisive
+    }
+    step = max(gaps, key=gaps.__getitem__)
+
+    def best(row: Array) -> list[Choice]:
+        ids = np.argsort(-row)[:5].tolist()
+        return [Choice(id=i, token=family.tokenizer.decode([i]), logit=float(np.nan_to_num(row[i]))) for i in ids]
+
+    return Divergence(
+        step=step,
+        after=family.text(family.tokens(reference.path[:step])),
+        native=best(native[step]),
+        candidate=best(logits[0, step]),
+        gap=min(gaps[step], margin),
+    )
+
+
+def near_ties(family: Family, path: list[int], scores: Array) -> list[Tie]:
+    steps = np.arange(len(path))
+    others = scores.copy()
+    others[steps, path] = -np.inf
+    tokens, ties = family.tokens(path), []
+    for step in np.flatnonzero(scores[steps, path] - others.max(axis=-1) < TIE_BAND).tolist():
+        flipped = family.tokens([*path[:step], int(others[step].argmax()), *path[step + 1 :]])
+        ties += [(place, new) for place, (old, new) in enumerate(zip_longest(tokens, flipped)) if old != new][:1]
+    return ties

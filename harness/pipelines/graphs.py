@@ -1,0 +1,165 @@
+"""Our decode loop over graphs: torch modules, ONNX files, the user's own back ends, or a mix."""
+
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+
+from harness.arrays import Array, Tensors, log_softmax, relative_error
+from harness.cases.item import Item
+from harness.families.kinds.generative import GenerativeFamily
+from harness.graphs.feeding import UnknownInputError
+from harness.graphs.layouts.driver import Driver
+from harness.graphs.layouts.frames import Frames
+from harness.graphs.protocol import HIDDEN
+from harness.pipelines import weights
+from harness.pipelines.assembly import Ports, drivers_for, layout_error, open_ports
+from harness.pipelines.candidate import ModelCandidate, NotApplicableError
+from harness.pipelines.checkpoint import Checkpoint
+from harness.pipelines.comparison import compare_logits, divergence, step_errors, step_kl, transcribe
+from harness.pipelines.protocols import Pass
+from harness.pipelines.session import Session
+from harness.pipelines.soundness import names
+from harness.specs import CandidateSpec, ReferenceSpec
+from harness.trace import CandidateProfile, Crash, Location, ReferenceProfile, Window
+
+_NO_BATCH = "the graphs declare no batch axis"
+
+
+class Graphs(ModelCandidate):
+    def __init__(self, spec: CandidateSpec, reference: ReferenceSpec, profile: ReferenceProfile, threads: int) -> None:
+        super().__init__(spec, reference, profile)
+        self._threads = threads
+        self._torch = Checkpoint(spec, reference, profile) if spec.checkpoint else None
+        self._given_encoder = False
+
+    @cached_property
+    def ports(self) -> Ports:
+        self.stage = "weights" if self._torch else "encoder"
+        return open_ports(self.spec, self._threads, self.family.graphs(self._torch.model) if self._torch else {})
+
+    @cached_property
+    def drivers(self) -> list[Driver]:
+        return drivers_for(self.ports, self.family)
+
+    def crash(self, error: Exception) -> Crash:
+        if isinstance(error, UnknownInputError):
+            raise layout_error(str(error), self.ports) from None
+        return super().crash(error)
+
+    def profile(self, tensors: Tensors) -> CandidateProfile:
+        profile = super().profile(tensors)
+        if self.family.is_single_pass:
+            return profile
+        driver = self.drivers[0]
+        if driver.embed and weights.EMBED in tensors and not self.is_reduced:
+            expected = tensors[weights.EMBED]
+            # An export may leave out rows that are never looked up, such as the audio token's.
+            with suppress(Exception):
+                rows = weights.differing_rows(weights.sketch_embedding(driver.embedded, expected.shape[1]), expected)
+                profile.embed_differs = bool(len(rows))
+                # If most rows differ, a scale may only have moved between graphs; the logits decide that.
+                if 0 < len(rows) < expected.shape[1] // 2:
+                    ids = names(list(map(str, rows)), 8)
+                    profile.differences["embed"] = (
+                        f"the embedding table differs from native in {len(rows)} rows\nids {ids}"
+                    )
+        return profile
+
+    def locate(self, item: Item, passes: list[Pass]) -> Location:
+        location = super().locate(item, passes)
+        if passes[0].encoded and "whole" not in self.ports:
+            self._given_encoder = True
+            try:
+                location.given_encoder = self.replay(item, passes)
+            finally:
+                self._given_encoder = False
+        return location
+
+    def window(self, window: Window, features: Tensors, reference: Pass, item: Item, free: bool) -> Window:
+        if self.family.is_single_pass:
+            return self._frames(window, features, reference, free)
+        drivers = [driver for driver in self.drivers if reference.rows == 1 or driver.takes_batches]
+        if not drivers:
+            raise NotApplicableError(_NO_BATCH)
+        self.stage = "encoder"
+        encodings = {driver.encoder: driver for driver in drivers}
+        encoded = {port: self._encode(driver, features, reference) for port, driver in encodings.items()}
+        errors = [
+            relative_error(outputs[name], expected)
+            for outputs in encoded.values()
+            for name, expected in reference.encoded.items()
+            if name in outputs
+        ]
+        if errors:
+            window.stage_errors["encoder"] = max(errors)
+        assert isinstance(self.family, GenerativeFamily)
+        results = []
+        for driver in drivers:
+            session = Session(driver, self.family, features, encoded[driver.encoder])
+            result = window.model_copy(update={"source": driver.label})
+            try:
+                logits = self._decode(result, session, reference, item.case.language, free)
+            finally:
+                self.stage, self.step = "step" if session.current_step else "prefill", session.current_step
+            if self.is_reduced and driver.has_cache:
+                self._check_cache(result, session, reference, logits)
+            results.append(result)
+        return max(results, key=lambda one: (one.divergence is not None and not self.is_reduced, max(one.errors)))
+
+    def _encode(self, driver: Driver, features: Tensors, reference: Pass) -> Tensors:
+        if self._given_encoder:
+            return reference.encoded
+        # The batch probe is left to run our encoder graph itself.
+        is_native_encoder = self.family.has_stock_encoder and "encoder" not in self.spec.user_graphs
+        if self._torch and is_native_encoder and reference.rows == 1 and self._torch.shares_encoder:
+            hidden = reference.encoded[HIDDEN]
+            return {HIDDEN: hidden} | self.family.encoder_outputs(self._torch.model, hidden)
+        return driver.encode(features)
+
+    def _decode(self, window: Window, session: Session, reference: Pass, language: str | None, free: bool) -> Array:
+        decoded = None
+        if free:
+            window.prompt = session.prompt(language)
+            decoded = session.decode(window.prompt)
+        if decoded and decoded.logits and (window.prompt, decoded.path) == (reference.prompt, reference.path):
+            logits = np.stack(decoded.logits, axis=1)
+        else:
+            logits = session.force(reference.prompt, reference.path)
+        session.current_step = 0
+        compare_logits(window, logits, reference, self.is_reduced)
+        if decoded:
+            transcribe(window, self.family, decoded.path)
+            window.divergence = divergence(self.family, decoded.path, logits, reference, decoded.margin)
+        return logits
+
+    def _check_cache(self, window: Window, session: Session, reference: Pass, cached: Array) -> None:
+        """Rounding is the same with and without the cache, and a wiring fault is not."""
+        steps = len(reference.path)
+        uncached = session.uncached(reference.prompt + reference.path[:-1])[:, -steps:]
+        if uncached.shape[1] < steps:
+            # The graph gives only its last position, so a few steps each get a pass of their own.
+            picked = sorted({0, min(1, steps - 1), steps // 2, steps - 1})
+            uncached = cached.copy()
+            for step in picked:
+                uncached[:, step] = session.uncached(reference.prompt + reference.path[:step])[:, -1]
+        window.cache_errors = step_errors(cached, uncached)
+        window.uncached_kl = step_kl(uncached, reference.logits)
+
+    def _frames(self, window: Window, features: Tensors, reference: Pass, free: bool) -> Window:
+        if list(self.ports) != ["encoder"]:
+            raise layout_error("a CTC model is one graph from audio to logits", self.ports)
+        frames = Frames(self.ports["encoder"])
+        if reference.rows > 1 and not frames.graph.takes_batches:
+            raise NotApplicableError(_NO_BATCH)
+        self.stage = "encoder"
+        logits = frames.scores(features)
+        if frames.gives_log_probabilities and logits.shape == reference.logits.shape:
+            logits = logits + (reference.logits - log_softmax(reference.logits))
+        window.source = frames.graph.label
+        compare_logits(window, logits, reference, self.is_reduced)
+        if free:
+            path = logits[0].argmax(-1).tolist()
+            transcribe(window, self.family, path)
+            window.divergence = divergence(self.family, path, logits, reference, float("inf"))
+        return window

@@ -1,0 +1,113 @@
+"""A rewritten ONNX graph, held against the graph that it was made from."""
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+from harness.arrays import Tensors
+from harness.cases.item import Item
+from harness.graphs.feeding import Port, cast
+from harness.graphs.ort_graph import CPU, OrtGraph, open_session
+from harness.graphs.signature import load_structure
+from harness.judge.tolerance import measured_tolerance
+from harness.pipelines.comparison import step_kl
+from harness.pipelines.lone_graph import jittered, pair, scaled_error, top_labels
+from harness.pipelines.protocols import NOISE_SEEDS, Pass, describe
+from harness.results import Choice, Divergence
+from harness.specs import CandidateSpec, GraphFile, ReferenceSpec
+from harness.trace import CandidateProfile, Crash, Location, Trace, Window
+
+
+class Rewrite:
+    def __init__(self, spec: CandidateSpec, reference: ReferenceSpec, threads: int) -> None:
+        assert reference.graph
+        self._original, self._file = reference.graph, spec.graph_files[0]
+        self._port = Port(OrtGraph(self._file, spec.providers, threads), self._file.path.name)
+        self._is_reduced = spec.limits.precision != "fp32"
+        self._threads = threads
+
+    def profile(self, tensors: Tensors) -> CandidateProfile:
+        profile = CandidateProfile()
+        if len(self._file.outputs) < len(self._original.outputs):
+            profile.differences["graph"] = (
+                f"the graph gives {', '.join(self._file.outputs)}, and the original gives {', '.join(self._original.outputs)}"
+            )
+        return profile
+
+    def run(self, item: Item, passes: list[Pass]) -> Trace:
+        if item.probe and len(item.probe.passes[0]) > 1 and not self._port.takes_batches:
+            return Trace(not_applicable="the graph declares no batch axis")
+        trace = Trace()
+        for one in passes:
+            _ = self._port.graph.session
+            try:
+                outputs = pair(self._port.run(pair(one.features, self._port.input_names)), list(one.encoded))
+            except Exception as error:
+                return Trace(crash=Crash(message=describe(error), stage="graph"))
+            trace.windows.append(self._window(outputs, one.encoded))
+        return trace
+
+    def _window(self, outputs: Tensors, expected: Tensors) -> Window:
+        window = top_labels(outputs)
+        window.errors = [scaled_error(output, expected[name]) for name, output in outputs.items()]
+        for step, (name, output) in enumerate(outputs.items()):
+            ours, theirs = expected[name].squeeze(), output.squeeze()
+            is_scores = ours.ndim == 1 and ours.dtype.kind == "f" and ours.shape == theirs.shape
+            if is_scores and ours.argmax() != theirs.argmax() and not window.divergence:
+                native, candidate = (
+                    [
+                        Choice(id=i, token=f"label-{i}", logit=np.nan_to_num(row[i]))
+                        for i in np.argsort(-row)[:5].tolist()
+                    ]
+                    for row in (ours, theirs)
+                )
+                gap = float(ours.max() - ours[theirs.argmax()])
+                window.divergence = Divergence(step=step, after="", native=native, candidate=candidate, gap=gap)
+            if self._is_reduced and is_scores:
+                are_shares = ours.min() >= 0 and ours.max() <= 1
+                rows = [np.log(np.maximum(row, 1e-9)) if are_shares else row for row in (theirs, ours)]
+                window.kl += step_kl(*(row.astype(np.float32)[None, None] for row in rows))
+                window.agreed += int(ours.argmax() == theirs.argmax())
+            elif self._is_reduced:
+                # About the KL divergence that an error of this size gives in logits.
+                window.kl.append(window.errors[step] ** 2 / 8)
+                window.agreed += 1
+        return window
+
+    def locate(self, item: Item, passes: list[Pass]) -> Location:
+        original, rewritten = (load_structure(file.path) for file in (self._original, self._file))
+        theirs = {name for node in rewritten.graph.node for name in node.output}
+        makers = {name: node for node in original.graph.node for name in node.output if name and name in theirs}
+        ours_run, theirs_run = (
+            _Exposed(model, file, list(makers), self._threads)
+            for model, file in ((original, self._original), (rewritten, self._file))
+        )
+        for one in passes:
+            expected, actual = ours_run(one.features), theirs_run(pair(one.features, list(self._file.inputs)))
+            draws = [ours_run(jittered(one.features, seed)) for seed in NOISE_SEEDS]
+            for name, node in makers.items():
+                # A rewrite may keep a name for a tensor that it lays out otherwise, or for a shape.
+                if expected[name].size != actual[name].size or expected[name].dtype.kind != "f":
+                    continue
+                error = scaled_error(actual[name].reshape(expected[name].shape), expected[name])
+                tolerance = measured_tolerance(max(scaled_error(draw[name], expected[name]) for draw in draws))
+                if error > tolerance:
+                    return Location(
+                        first_tensor=f"{name!r} (from {node.op_type}): error {error:.2g} (tolerance {tolerance:.2g})"
+                    )
+        return Location()
+
+
+class _Exposed:
+    """A graph that also gives some of its inner tensors."""
+
+    def __init__(self, model: onnx.ModelProto, file: GraphFile, names: list[str], threads: int) -> None:
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in file.outputs)
+        options = ort.SessionOptions()
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.path.parent))
+        self._session = open_session(model.SerializeToString(), [CPU], threads, options)
+        self._names, self._specs = names, file.inputs
+
+    def __call__(self, feed: Tensors) -> Tensors:
+        outputs = self._session.run(self._names, {name: cast(x, self._specs[name]) for name, x in feed.items()})
+        return {name: np.asarray(output) for name, output in zip(self._names, outputs, strict=False)}

@@ -1,0 +1,42 @@
+"""One input through one driver, keeping count of the step that is running."""
+
+import numpy as np
+
+from harness.arrays import Array, Tensors
+from harness.decoding import loop
+from harness.families.kinds.generative import GenerativeFamily
+from harness.graphs.layouts.driver import BeamByBeam, Driver
+
+
+class Session:
+    def __init__(self, driver: Driver, family: GenerativeFamily, features: Tensors, encoded: Tensors) -> None:
+        self._driver = driver
+        self._family = family
+        self._features = features
+        self._encoded = encoded
+        self._decoder: loop.Decoder = driver
+        self.current_step = 0
+
+    def uncached(self, ids: list[int]) -> Array:
+        self.current_step = 0
+        self._decoder = self._driver
+        logits = self._driver.start(self._features, self._encoded, ids)
+        return logits[:, None] if logits.ndim == 2 else logits
+
+    def step(self, tokens: Array) -> Array:
+        self.current_step += 1
+        return self._decoder.step(tokens)
+
+    def reorder(self, rows: Array) -> None:
+        if self._decoder is self._driver and not self._driver.decodes_batches:
+            self._decoder = BeamByBeam(self._driver)
+        self._decoder.reorder(rows)
+
+    def prompt(self, language: str | None) -> list[int]:
+        return self._family.prompt(language, lambda ids: self.uncached(ids)[0, -1])
+
+    def decode(self, prompt: list[int]) -> loop.Decoded:
+        return loop.decode(self, lambda: self.uncached(prompt)[:, -1], self._family.search(self._features, prompt))
+
+    def force(self, prompt: list[int], path: list[int]) -> Array:
+        return np.stack(loop.force(self, lambda: self.uncached(prompt)[:, -1], path), axis=1)

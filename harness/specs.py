@@ -1,0 +1,96 @@
+"""What to run and how strictly to judge it, with every name resolved to files on this machine."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+Precision = Literal["fp32", "fp16", "bf16", "int8", "int4"]
+GraphRole = Literal["encoder", "embed", "decoder", "decoder_with_past"]
+CandidateKind = Literal["checkpoint", "graphs", "outside", "rewrite"]
+
+EXPORT_SETTINGS = "equivalence.json"
+"""In a folder that `equiv export` wrote: the language and prompt that it was checked with."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the suite tells the model."""
+
+    language: str | None = None
+    system: str | None = None
+    prompt: str | None = None
+    generate: dict[str, Any] = field(default_factory=dict)
+    device: str = "cpu"
+    trust_remote_code: bool = False
+    sample_rate: int = 16000
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    dtype: str
+    shape: tuple[int | None, ...] | None
+    """None for a free axis, or in place of a shape that is not declared."""
+
+
+@dataclass(frozen=True)
+class GraphFile:
+    path: Path
+    inputs: dict[str, TensorSpec]
+    outputs: tuple[str, ...]
+    sidecars: tuple[str, ...]
+    metadata: dict[str, str]
+
+
+@dataclass(frozen=True)
+class ReferenceSpec:
+    model: Path
+    adapter: Path | None
+    settings: Settings
+    graph: GraphFile | None = None
+    """Set when the reference is itself an ONNX graph."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    precision: Precision = "fp32"
+    tolerance: float | None = None
+    allow_ties: bool = False
+    max_wer_increase: float = 0.0
+    max_wer: float | None = None
+
+
+@dataclass(frozen=True)
+class CandidateSpec:
+    name: str
+    kind: CandidateKind
+    description: str
+    root: Path
+    limits: Limits = Limits()
+    folder: Path | None = None
+    """The user's folder, whose configs and tokenizer are part of the candidate."""
+    checkpoint: Path | None = None
+    """The weights of a checkpoint, or of torch graphs."""
+    graph_files: tuple[GraphFile, ...] = ()
+    builds_merge: bool = False
+    builds_export: bool = False
+    """Whether we have to make that artefact first, because the user gave none."""
+    derived_from: tuple[str, ...] = ()
+    providers: tuple[str, ...] = ("CPUExecutionProvider",)
+    user_graphs: dict[GraphRole, list[str]] = field(default_factory=dict)
+    python: str | None = None
+    command: tuple[str, ...] = ()
+    timeout: float | None = None
+
+    @property
+    def config_folders(self) -> list[Path]:
+        """Where its configs may be, nearest first. transformers.js keeps them above its `onnx` folder."""
+        if not self.folder:
+            return []
+        graphs = {file.path.parent for file in self.graph_files} - {self.folder}
+        is_subfolder = self.folder.name == "onnx" and not (self.folder / "config.json").exists()
+        above = [self.folder.parent] if is_subfolder and (self.folder.parent / "config.json").exists() else []
+        return [*sorted(graphs), self.folder, *above]
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.kind == "outside" or bool(self.user_graphs)

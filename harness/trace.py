@@ -1,0 +1,178 @@
+"""What running leaves for judging: tokens, text and per-step summaries, but no tensors."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, JsonValue
+
+from harness.results import Divergence, Stage
+
+Stop = Literal["eos", "length", "end"]
+Tie = tuple[int, int | None]
+"""A position in the tokens, and what stands there if a near tie flips (None: the tokens end)."""
+
+TIE_BAND = 0.01
+"""Two scores this close can change places on another CPU."""
+
+
+class Record(BaseModel):
+    # An error is infinite where a candidate gave NaN.
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+
+class Window(Record):
+    """One pass of the model. Audio longer than the model's window takes several."""
+
+    prompt: list[int] = []
+    tokens: list[int] = []
+    stop: Stop = "end"
+    text: str = ""
+    audio_tokens: int | None = None
+    ties: list[Tie] = []
+    errors: list[float] = []
+    """The largest absolute logit error of each step, along `native`'s tokens."""
+    stage_errors: dict[Stage, float] = {}
+    """Of `features` and `encoder`, as a share of the reference's largest value."""
+    divergence: Divergence | None = None
+    kl: list[float] = []
+    agreed: int = 0
+    """Steps whose best token is `native`'s."""
+    cache_errors: list[float] = []
+    """Each cached step against the candidate's own uncached pass."""
+    uncached_kl: list[float] = []
+    source: str | None = None
+    """Which graphs ran, or the names of a graph's outputs."""
+
+
+class Crash(Record):
+    message: str
+    stage: Stage | None = None
+    step: int | None = None
+    was_run: bool = True
+
+
+class Noise(Record):
+    value: float
+
+
+class Lint(Record):
+    lines: list[str]
+
+
+class Trace(Record):
+    windows: list[Window] = []
+    crash: Crash | None = None
+    not_applicable: str | None = None
+    seconds: float = 0.0
+
+    @property
+    def text(self) -> str:
+        return " ".join(window.text for window in self.windows if window.text)
+
+    @property
+    def tokens(self) -> list[int]:
+        return [token for window in self.windows for token in window.tokens]
+
+    @property
+    def stop(self) -> str:
+        return ",".join(dict.fromkeys(window.stop for window in self.windows))
+
+    @property
+    def errors(self) -> list[float]:
+        return [error for window in self.windows for error in window.errors]
+
+    @property
+    def error(self) -> float:
+        return max(self.errors, default=0.0)
+
+
+class Signal(Record):
+    kind: Literal["speech", "reversed", "silence", "noise", "onset"]
+    length: int
+    """In samples, or in words for a text model."""
+
+
+class Probe(Record):
+    """A case that we make up. Its tokens are forced, so only its numbers are judged."""
+
+    id: str
+    description: str
+    passes: list[list[Signal]]
+    """Run in order in one session; the signals of a pass form a batch."""
+    steps: int | None = 3
+    """None runs out to the length limit."""
+    detects_language: bool = False
+
+
+class Conduct(Record):
+    """What a model's configs make it do, in a form that two spellings of the same thing share."""
+
+    rules: dict[str, JsonValue] = {}
+    file_rules: dict[str, JsonValue] = {}
+    """The rules without the suite's `generate` settings."""
+    prompts: dict[str, list[int]] = {}
+
+
+class ReferenceProfile(Record):
+    conduct: Conduct = Conduct()
+    problems: list[str] = []
+    notes: list[str] = []
+    probes: list[Probe] = []
+    sample_rate: int = 16000
+    """0 for a text model."""
+    window: int | None = None
+    is_single_pass: bool = False
+    encoder_digest: str | None = None
+    """Equal for two models whose encoders compute the same; None when the adapter touches it."""
+
+
+class CandidateProfile(Record):
+    conduct: Conduct | None = None
+    differences: dict[Stage, str] = {}
+    """Found by comparing its files whole, without any case."""
+    embed_differs: bool = False
+    hints: list[str] = []
+    not_checked: list[str] = []
+    crash: Crash | None = None
+
+
+class Location(Record):
+    """A failing case again, with the reference's tensors put in place of earlier stages."""
+
+    given_features: Trace | None = None
+    given_encoder: Trace | None = None
+    first_tensor: str | None = None
+    """Graph against graph: a sentence about the first tensor that differs."""
+
+
+class PipelineTraces(Record):
+    traces: dict[str, Trace] = {}
+    profile: CandidateProfile = CandidateProfile()
+    locations: dict[str, Location] = {}
+    lint: list[str] = []
+    error: str | None = None
+    """Why the pipeline could not be checked."""
+    computed: int = 0
+    reused: int = 0
+    seconds: float = 0.0
+
+
+class Evidence(Record):
+    """All that was observed of a suite, or of one shard of it."""
+
+    reference: ReferenceProfile
+    pipelines: dict[str, PipelineTraces] = {}
+    noise: dict[str, float] = {}
+    """By case: how far the reference's logits move when its input is jittered in the last bit."""
+
+    def absorb(self, shard: "Evidence") -> None:
+        self.noise |= shard.noise
+        for name, theirs in shard.pipelines.items():
+            ours = self.pipelines.setdefault(name, PipelineTraces(profile=theirs.profile))
+            ours.traces |= theirs.traces
+            ours.locations |= theirs.locations
+            ours.lint = ours.lint or theirs.lint
+            ours.error = ours.error or theirs.error
+            ours.profile.crash = ours.profile.crash or theirs.profile.crash
+            ours.computed += theirs.computed
+            ours.reused += theirs.reused
+            ours.seconds += theirs.seconds
