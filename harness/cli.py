@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import tomli_w
@@ -66,7 +67,7 @@ def _config(arguments: argparse.Namespace) -> Config:
         return load_config(_config_file(arguments))
     if arguments.config or "model" not in table:
         raise CannotCheckError(
-            f"{as_flags(arguments)[0]}: flags make a suite of their own, which needs --model and --clips and no --config."
+            f"{as_flags(arguments)[0]}: flags make a suite of their own: give --model and --clips, and no --config."
         )
     if arguments.update:
         raise CannotCheckError("--update: a suite from flags has no golden. Write it to a file with `equiv init`.")
@@ -97,7 +98,7 @@ def _gate(arguments: argparse.Namespace, check_one: Check, only_one: bool = Fals
 
 def check(arguments: argparse.Namespace) -> int:
     selection = Selection(frozenset(arguments.case)) if arguments.case else WHOLE
-    return _gate(arguments, lambda *given: check_suite(*given, selection), only_one=bool(arguments.case))
+    return _gate(arguments, partial(check_suite, selection=selection), only_one=bool(arguments.case))
 
 
 def export(arguments: argparse.Namespace) -> int:
@@ -124,9 +125,8 @@ def init(arguments: argparse.Namespace) -> int:
     before = file.read_bytes() + b"\n" if file.exists() else b"# Paths are relative to this file.\n"
     write_atomically(file, before + tomli_w.dumps({"suites": {name: table}}).encode())
     print(f"Wrote the suite {name} to {file}: {len(found.cases)} cases through {', '.join(found.pipelines)}.")
-    print(
-        f"Record its golden with:\n  {shlex.join(['equiv', 'check', '--update', *(['--config', str(file)] if arguments.config else [])])}"
-    )
+    where = f" --config {shlex.quote(str(file))}" if arguments.config else ""
+    print(f"Record its golden with:\n  equiv check --update{where}")
     return 0
 
 

@@ -163,7 +163,8 @@ def _validate(table: Mapping[str, object], origin: str) -> dict[str, Suite]:
             place = [str(part) for part in problem["loc"] if part != "[key]"]
             message = problem["msg"].removeprefix("Value error, ")
             if problem["type"] == "extra_forbidden":
-                owner = {1: _File, 3: Suite}.get(len(place), Extra)
+                owners: dict[int, type[Table]] = {1: _File, 3: Suite}
+                owner = owners.get(len(place), Extra)
                 message = f"unknown key{nearest(place[-1], list(owner.model_fields))}"
             elif problem["type"] == "missing":
                 message = "this key is required"

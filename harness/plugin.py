@@ -19,7 +19,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def _asked_for_file(config: pytest.Config) -> Path | None:
     here = config.invocation_params.dir
-    given = config.getoption("equiv_config")
+    given: str | None = config.getoption("equiv_config")
     named = [
         path
         for argument in config.args

@@ -139,9 +139,7 @@ def with_text_everywhere(text):
         cases={text: CaseInfo(golden_text=f"{text} {text}", **dict.fromkeys(texts, text))},
         pipelines={text: pipeline},
     )
-    finding = Finding(
-        suite=text, pipeline=text, case=text, stage="text", message=f"{text}\n{text}", follows=text
-    )
+    finding = Finding(suite=text, pipeline=text, case=text, stage="text", message=f"{text}\n{text}", follows=text)
     return Results(verdict="fail", findings=[finding], suites={text: suite}, environment={text: text})
 
 
@@ -167,9 +165,7 @@ def _pipeline(name, cases, steps):
 
 def _divergence():
     def choices(*tokens):
-        return [
-            Choice(id=100 + len(token), token=token, logit=20.0 - rank) for rank, token in enumerate(tokens)
-        ]
+        return [Choice(id=100 + len(token), token=token, logit=20.0 - rank) for rank, token in enumerate(tokens)]
 
     return Divergence(
         step=3,

@@ -85,9 +85,7 @@ def test_offset_and_duration_select_a_part(tmp_path, suffix, offset):
     assert inspect_audio(clip(path, offset=offset)) == 8 - offset
 
 
-@pytest.mark.parametrize(
-    ("duration", "frames"), [(2.0, 32_555), (2.03, 32_555), (2.1, 32_555), (1.5, 24_000)]
-)
+@pytest.mark.parametrize(("duration", "frames"), [(2.0, 32_555), (2.03, 32_555), (2.1, 32_555), (1.5, 24_000)])
 def test_a_rounded_duration_cuts_nothing(tmp_path, duration, frames):
     path = write(tmp_path / "a.wav", sweep(32_555 / RATE))
     assert len(load_audio(clip(path, duration=duration), RATE)) == frames

@@ -10,7 +10,6 @@ import pytest
 import soundfile
 from playwright.sync_api import Error as PlaywrightError
 from playwright.sync_api import expect, sync_playwright
-from sample_results import SUITE, broken_step, passing, unchecked, with_text_everywhere
 
 from harness.cases.preview import make_preview
 from harness.report.diff import exact_diff, spoken_diff
@@ -18,6 +17,7 @@ from harness.report.html import render_html
 from harness.report.markdown import MAX_CHARACTERS, render_markdown
 from harness.report.terminal import format_finding, format_summary
 from harness.results import CaseInfo, CaseResult, Finding, PipelineResult, Results
+from tests.sample_results import SUITE, broken_step, passing, unchecked, with_text_everywhere
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
 OFFLINE_FLAGS = [
@@ -42,9 +42,7 @@ def browser():
                 raise
             launched = None
         if launched is None:
-            pytest.fail(
-                "No browser: put chromium on PATH, or run `playwright install chromium`.", pytrace=False
-            )
+            pytest.fail("No browser: put chromium on PATH, or run `playwright install chromium`.", pytrace=False)
         yield launched
 
 
@@ -60,9 +58,7 @@ def show(browser, tmp_path):
         pages.append(page)
         page.on("pageerror", lambda error: problems.append(error))
         page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-        page.on(
-            "request", lambda sent: sent.url.startswith((file.as_uri(), "data:")) or problems.append(sent.url)
-        )
+        page.on("request", lambda sent: sent.url.startswith((file.as_uri(), "data:")) or problems.append(sent.url))
         page.goto(file.as_uri() + address)
         return page
 
@@ -208,8 +204,7 @@ def test_user_text_stays_text_on_the_page(show):
 
 def test_rendering_imports_no_numerical_library():
     program = (
-        "import sys, harness.report.html, harness.report.markdown;"
-        "print(sorted({'numpy', 'torch'} & set(sys.modules)))"
+        "import sys, harness.report.html, harness.report.markdown;print(sorted({'numpy', 'torch'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
 

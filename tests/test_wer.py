@@ -66,9 +66,7 @@ def test_spaces_count_in_neither_the_errors_nor_the_length_of_unspaced_text():
 
 
 def test_reference_text_is_neither_collapsed_nor_given_an_end_token():
-    assert count_errors(reference="CARRY ON ON", hypothesis="CARY ON ON") == WordErrors(
-        substitutions=1, words=3
-    )
+    assert count_errors(reference="CARRY ON ON", hypothesis="CARY ON ON") == WordErrors(substitutions=1, words=3)
 
 
 @pytest.mark.parametrize(

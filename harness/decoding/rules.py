@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import torch
 from pydantic import BaseModel, BeforeValidator, JsonValue, PositiveInt
-from transformers.generation import logits_process as stock
+from transformers.generation import logits_process
 
 from harness.arrays import Array
 
@@ -116,6 +116,7 @@ class Search:
 
 def _processors(rules: Rules, start: int, limit: int, source: Array | None) -> list[Any]:
     """In the order in which generate() applies them."""
+    stock: Any = logits_process  # Its annotations reject the arguments that generate() itself passes.
     eos = torch.tensor(rules.eos_token_id, dtype=torch.long)
     steps: list[Any] = []
     if rules.sequence_bias:

@@ -44,7 +44,9 @@ class Options:
         return cls(
             report=Path(given["report"] or root / "reports").absolute(),
             **{name: given[name] for name in ("update", "accept_regression", "workers", "scheduler")},
-            **{name: not given[f"no_{name}"] for name in ("cache", "probes", "audio")},
+            cache=not given["no_cache"],
+            probes=not given["no_probes"],
+            audio=not given["no_audio"],
             rerun=rerun,
         )
 
@@ -72,9 +74,7 @@ def check_suite(
 ) -> Checked:
     try:
         with open_cache(options.cache) as cache:
-            return _check(
-                config, name, options, lambda label, *count: progress(f"{name}: {label}", *count), selection, cache
-            )
+            return _check(config, name, options, _prefixed(f"{name}: ", progress), selection, cache)
     except CannotCheckError as error:
         return Checked(result=SuiteResult(verdict="error", error=str(error), model=config.suites[name].model))
     except OSError as error:
@@ -136,10 +136,8 @@ def _gather(plan: Plan, options: Options, progress: Progress, selection: Selecti
 
     def locally() -> Iterator[Evidence]:
         for number, shard in enumerate(shards, start=1):
-            part = f" (shard {number} of {len(shards)})" * (len(shards) > 1)
-            yield run_shard(
-                shard, cache, options.workers, lambda label, *count, part=part: progress(label + part, *count)
-            )  # type: ignore[misc]
+            part = f"shard {number} of {len(shards)}, " * (len(shards) > 1)
+            yield run_shard(shard, cache, options.workers, _prefixed(part, progress))
             if number < len(shards):
                 cache.prune()
 
@@ -186,3 +184,7 @@ def _describe(
     result.complete = has_all_cases and list(result.pipelines) == whole.pipelines
     if not result.complete:
         result.golden = None
+
+
+def _prefixed(prefix: str, progress: Progress) -> Progress:
+    return lambda label, done, total: progress(prefix + label, done, total)

@@ -37,7 +37,7 @@ def outline(config: Config, name: str) -> Outline:
         elif asks_for_graphs:
             raise CannotCheckError(
                 f"model: the architecture {read_json(model / 'config.json').get('model_type')!r} cannot be run as "
-                f"graphs; those that can are {', '.join(supported())}. `native`, `merged` and whole runtimes still work."
+                f"graphs; those that can are {', '.join(supported())}. Leave out `onnx` and `manual`."
             )
         else:
             not_checked.append("graphs, as this architecture is not supported")

@@ -21,7 +21,7 @@ def _download(key: str, name: str, root: Path, revision: str | None, patterns: l
     if not _HUB_ID.fullmatch(name) or ("/" in name and local(name, root).parent.is_dir() and key != "model"):
         raise CannotCheckError(f"{key}: {local(name, root)} does not exist.")
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
         with disable_progress_bars():

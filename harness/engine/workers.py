@@ -37,6 +37,7 @@ def _exit_with_children(_signal: int = 0, _frame: FrameType | None = None) -> No
 
 def _start_worker(environment: dict[str, str], threads: int) -> None:
     import torch
+    from tqdm import tqdm
 
     def exit_with_parent() -> None:
         if parent := multiprocessing.parent_process():
@@ -51,6 +52,8 @@ def _start_worker(environment: dict[str, str], threads: int) -> None:
     if not environment.get("EQUIV_DEBUG"):
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    # Its default is a named semaphore, which a worker that is stopped would leave behind.
+    tqdm.set_lock(threading.RLock())
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
@@ -83,7 +86,8 @@ class Workers:
             self._pool = ProcessPool(
                 min(self._count, len(jobs)), 0, _start_worker, (dict(os.environ), self._threads), _context()
             )
-        waiting, deaths = iter(jobs.items()), []
+        waiting = iter(jobs.items())
+        deaths: list[Crash] = []
         running: dict[Future[T], str] = {}
         while len(deaths) < _MOST_DEATHS:
             for name, job in islice(waiting, 2 * self._count - len(running)):

@@ -8,7 +8,9 @@ import torch
 
 from harness.arrays import Source, Tensors
 from harness.families.kinds.encoder_decoder import EncoderDecoderFamily
-from harness.graphs.torch_graph import Example
+from harness.families.kinds.family import Model
+from harness.graphs.torch_graph import Example, TorchGraph
+from harness.specs import GraphRole
 
 _HOP = 384
 _FIRST_FRAME = 895
@@ -42,6 +44,11 @@ class Moonshine(EncoderDecoderFamily):
         if mask is not None:
             mask = mask[:, torch.arange(hidden.shape[1], device=mask.device) * _HOP]
         return {"encoder_outputs": MoonshineEncoderModelOutput(last_hidden_state=hidden, attention_mask=mask)}
+
+    def graphs(self, model: Model) -> dict[GraphRole, TorchGraph]:
+        # The stock formula goes through int(), which freezes the mask at the length that it is traced with.
+        model.get_encoder()._get_feat_extract_output_lengths = lambda samples: (samples - _FIRST_FRAME) // _HOP + 1
+        return super().graphs(model)
 
     @property
     def cache_shape(self) -> tuple[int, int]:

@@ -55,7 +55,7 @@ class CandidateJudge:
                 continue
             result.cases[case] = self._measured(case)
             if self._cases.is_drowned_in_noise(case):
-                noise = f"native's own logits move by {self._evidence.noise[case]:.2g} when its input changes in the last bit"
+                noise = f"native's logits move by {self._evidence.noise[case]:.2g} when its input's last bit does"
                 if is_probe(case):
                     result.cases[case] = CaseResult(status="not applicable", message=noise)
                 else:

@@ -141,7 +141,7 @@ class CaseJudge:
         if (step := budget.miswired_step(trace, self._cache_tolerance)) is not None:
             index, within = window_of(trace, step)
             error = trace.windows[index].cache_errors[within]
-            detail = f"step {step}: logit error {error:.2g} (tolerance {self._cache_tolerance:.2g}), which {self._precision} does not explain"
+            detail = f"step {step}: logit error {error:.2g} (tolerance {self._cache_tolerance:.2g})"
             return Symptom(
                 "step",
                 "the cached step differs from its own uncached pass",
@@ -176,7 +176,7 @@ class CaseJudge:
             detail = (
                 f"at step {flip.step}, after {flip.after[-40:]!r}"
                 if flip
-                else f"it stops by {trace.stop} after {len(trace.tokens)} tokens, native by {native.stop} after {len(native.tokens)}"
+                else f"{len(trace.tokens)} tokens ({trace.stop}) where native has {len(native.tokens)} ({native.stop})"
             )
             return Symptom(
                 "rules", "it chooses other tokens from the same logits", [detail], flip.step if flip else None
@@ -188,7 +188,7 @@ class CaseJudge:
         stage: Stage = (
             "graph" if self._spec.kind == "rewrite" else "encoder" if single else "step" if flip.step else "prefill"
         )
-        detail = f"step {flip.step}, after {flip.after[-40:]!r}: native scores the two {gap:.2g} apart (tolerance {tolerance:.2g})"
+        detail = f"step {flip.step}, after {flip.after[-40:]!r}: they are {gap:.2g} apart (tolerance {tolerance:.2g})"
         if is_tie:
             return Symptom(
                 stage,

@@ -48,7 +48,7 @@ def conduct_differences(candidate: Conduct, native: Conduct) -> dict[Stage, str]
         if (ours := candidate.prompts.get(label, [])) != ids:
             differences["prompt"] = (
                 f"{label} differs from native's\n{prompt_difference(ours, ids)}\n"
-                "Look at its chat template or prompt ids, and the start, language and task ids of its generation config."
+                "Look at its chat template or prompt ids, and the start, language and task ids that it sets."
             )
             break
     if rules := _rule_differences(candidate, native):

@@ -116,6 +116,6 @@ def golden_findings(
         ]
         findings.append(finding(lines, ties, tie=True))
     if gone := sorted(set(old.cases) - all_cases):
-        headline = f"the golden has {len(gone)} case{'s' * (len(gone) > 1)} that the suite no longer has: {', '.join(gone[:8])}"
+        headline = f"the suite no longer has {len(gone)} of the golden's cases: {', '.join(gone[:8])}"
         findings.append(finding([headline, f"Put them back, or record without them with {UPDATE}."], gone))
     return findings, {case: "\n".join(changes[case]) for case in (others if allow_ties else moved)}

@@ -57,9 +57,7 @@ class Scorer:
                 total(side[case] for case in cases if case in before and case in after) for side in (before, after)
             )
             if new.errors - old.errors > allowed * max(old.words, 1) + 1e-9:
-                found.append(
-                    f"{group}: {old.rate:.1%} to {new.rate:.1%} ({old.errors} to {new.errors} errors in {new.words} words)"
-                )
+                found.append(f"{group}: {old.rate:.1%} to {new.rate:.1%} ({old.errors} to {new.errors} errors)")
         return found
 
 

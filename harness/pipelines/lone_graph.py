@@ -1,6 +1,7 @@
 """An ONNX graph as the reference, for checking a rewrite of it."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -65,7 +66,7 @@ class LoneGraph:
             raise CannotCheckError(f"{item.case.origin}: an ONNX model takes audio clips or .npz feeds, not text.")
         if item.case.kind == "feed":
             feed = self._stored_feed(item.case)
-            changes = {"silence": np.zeros_like, "reversed": np.flip}
+            changes: dict[str, Callable[[Array], Array]] = {"silence": np.zeros_like, "reversed": np.flip}
             kinds = [signals[0].kind for signals in item.probe.passes] if item.probe else ["speech"]
             return [
                 {

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -54,7 +55,8 @@ class Native:
 
     def run(self, item: Item) -> tuple[Trace, list[Pass]]:
         batches, model = self._passes(item), self.model
-        trace, passes = Trace(), []
+        trace = Trace()
+        passes: list[Pass] = []
         try:
             for sources in batches:
                 if item.probe:
@@ -131,7 +133,7 @@ class Native:
         profile.problems = self._problems(source, seed.language)
         profile.probes = self._probes(source, seed.language)
         profile.encoder_digest = weights.encoder_digest(self.model, family.encoder_modules(self.model))
-        table = family.embedding(self.model) if has_graphs(family.folder) else None
+        table: Any = family.embedding(self.model) if has_graphs(family.folder) else None
         if table is None:
             return profile, {}
         device, size = self.model.device, len(table.weight)

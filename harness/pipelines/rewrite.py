@@ -6,6 +6,7 @@ import onnxruntime as ort
 
 from harness.arrays import Tensors
 from harness.cases.item import Item
+from harness.errors import CannotCheckError
 from harness.graphs.feeding import Port, cast
 from harness.graphs.ort_graph import CPU, OrtGraph, open_session
 from harness.graphs.signature import load_structure
@@ -30,7 +31,7 @@ class Rewrite:
         profile = CandidateProfile()
         if len(self._file.outputs) < len(self._original.outputs):
             profile.differences["graph"] = (
-                f"the graph gives {', '.join(self._file.outputs)}, and the original gives {', '.join(self._original.outputs)}"
+                f"the graph gives {list(self._file.outputs)}, and the original {list(self._original.outputs)}"
             )
         return profile
 
@@ -39,9 +40,10 @@ class Rewrite:
             return Trace(not_applicable="the graph declares no batch axis")
         trace = Trace()
         for one in passes:
-            _ = self._port.graph.session
             try:
                 outputs = pair(self._port.run(pair(one.features, self._port.input_names)), list(one.encoded))
+            except CannotCheckError:
+                raise
             except Exception as error:
                 return Trace(crash=Crash(message=describe(error), stage="graph"))
             trace.windows.append(self._window(outputs, one.encoded))

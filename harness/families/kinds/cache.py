@@ -1,6 +1,7 @@
 """Flat key and value tensors, as graphs pass them, inside a transformers cache."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from transformers import DynamicCache
@@ -22,5 +23,5 @@ def cache_of(tensors: Sequence[torch.Tensor]) -> DynamicCache:
     return cache
 
 
-def tensors_of(cache: DynamicCache) -> list[torch.Tensor]:
+def tensors_of(cache: Any) -> list[torch.Tensor]:
     return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]

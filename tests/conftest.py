@@ -1,0 +1,28 @@
+import functools
+
+import pytest
+
+from tests.gate import MODELS, equiv, write_clips
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_cache(tmp_path_factory):
+    """One cache for all tests, apart from the user's: most of them share their reference."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EQUIV_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """Gives a miniature's `equiv export` folder, made once. Copy it before changing it."""
+
+    @functools.cache
+    def export(name):
+        folder = tmp_path_factory.mktemp(name)
+        clips = write_clips(folder, *(("es_1", "es_2", "es_3") if "marian" in name else ("en_2", "en_6", "pt_1")))
+        outcome = equiv(folder, "export", "--model", MODELS / name, "--clips", clips, "--out", "dist")
+        assert outcome.status == 0, outcome.output
+        return folder / "dist"
+
+    return export
