@@ -1,0 +1,1 @@
+"""Makes the artefacts that users bring: other tools' exports, quantised graphs and rewrites."""
