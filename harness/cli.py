@@ -17,11 +17,11 @@ from harness.engine.cache import Cache, default_root
 from harness.engine.gate import WHOLE, Checked, Options, Selection, check_suite
 from harness.engine.outline import outline
 from harness.engine.publish import EXIT_CODES, Run, record_goldens
-from harness.errors import CannotCheckError
+from harness.errors import CannotCheckError, explain
 from harness.files import write_atomically
 from harness.flags import add_suite_flags, as_flags, suite_table
 from harness.progress import ProgressDisplay
-from harness.report.terminal import format_finding, format_summary
+from harness.report.terminal import format_error, format_finding, format_summary
 from harness.results import Results
 from harness.switches import SWITCHES
 
@@ -50,7 +50,9 @@ def _parser() -> argparse.ArgumentParser:
     exporting.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
     for sub in (checking, exporting):
         sub.add_argument("--suite", metavar="NAME", help="run only this suite of the file")
-    for sub in (checking, exporting, command(init, f"write {CONFIG_NAME} from flags", "config")):
+    starting = command(init, f"write a suite from flags to {CONFIG_NAME}", "config")
+    starting.add_argument("--suite", metavar="NAME", help="its name (default: the model's)")
+    for sub in (checking, exporting, starting):
         add_suite_flags(sub)
     accepting = command(accept, "record goldens from a finished run", "config", "accept-regression")
     accepting.add_argument("results", nargs="?", type=Path, help="results.json or its folder (default: reports)")
@@ -87,8 +89,8 @@ def _gate(arguments: argparse.Namespace, check_one: Check, only_one: bool = Fals
         with closing(ProgressDisplay(sys.stderr)) as progress:
             checked = {name: check_one(config, name, options, progress) for name in names}
         results, said = run.finish(config, options, checked)
-    except CannotCheckError as error:
-        run.abandon(str(error))
+    except Exception as error:
+        run.abandon(explain(error))
         raise
     for finding in results.findings:
         print(format_finding(finding), end="\n\n")
@@ -113,7 +115,7 @@ def export(arguments: argparse.Namespace) -> int:
 
 def init(arguments: argparse.Namespace) -> int:
     file, table = _config_file(arguments), suite_table(arguments)
-    config = config_from_flags(table)
+    config = config_from_flags(table, arguments.suite)
     (name,) = config.suites
     found = outline(config, name)
     for key in ("model", "clips", "adapter", "merged", "onnx"):
@@ -121,7 +123,7 @@ def init(arguments: argparse.Namespace) -> int:
             table[key] = relative(Path(table[key]), file.parent)
     table |= config.suites[name].model_dump(include={"pipelines", "providers"}, exclude_none=True)
     if file.exists() and name in load_config(file).suites:
-        raise CannotCheckError(f"{file}: already has the suite {name!r}. Edit it there.")
+        raise CannotCheckError(f"{file}: already has the suite {name!r}. Edit it there, or name this one with --suite.")
     before = file.read_bytes() + b"\n" if file.exists() else b"# Paths are relative to this file.\n"
     write_atomically(file, before + tomli_w.dumps({"suites": {name: table}}).encode())
     print(f"Wrote the suite {name} to {file}: {len(found.cases)} cases through {', '.join(found.pipelines)}.")
@@ -159,8 +161,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         return int(arguments.run(arguments))
-    except (CannotCheckError, OSError) as error:
-        print(f"ERROR {error}", file=sys.stderr)
+    except Exception as error:
+        print(format_error(explain(error)), file=sys.stderr)
         return EXIT_CODES["error"]
     except KeyboardInterrupt:
         print("Interrupted. Finished work is in the cache.", file=sys.stderr)

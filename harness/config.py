@@ -147,10 +147,10 @@ def load_config(file: Path) -> Config:
     return Config(file.absolute().parent, _validate(table, str(file)), file.absolute())
 
 
-def config_from_flags(flags: Mapping[str, object]) -> Config:
+def config_from_flags(flags: Mapping[str, object], name: str | None = None) -> Config:
     model = str(flags.get("model", "")).replace("\\", "/").rstrip("/").removesuffix(".onnx")
     letters = "".join(c if c.isalnum() or c in "._" else "-" for c in model.rpartition("/")[2])
-    name = letters.strip("._-")[:100] or "model"
+    name = name or letters.strip("._-")[:100] or "model"
     return Config(Path.cwd(), _validate({"suites": {name: dict(flags)}}, "flags"))
 
 

@@ -27,17 +27,16 @@ def _asked_for_file(config: pytest.Config) -> Path | None:
     ]
     if named:
         return named[0]
-    if not re.search(
-        rf"(?<![\w-]){_NAME}(?![\w-])", re.sub(rf"\bnot[\s(]+{_NAME}\b", "", config.getoption("markexpr"))
-    ):
+    wanted = re.sub(r"\bnot\s*(\([^()]*\)|\s\w+)", "", config.getoption("markexpr"))
+    if _NAME not in re.split(r"[\s()]+", wanted):
         if config.getoption("equiv_update"):
             raise pytest.UsageError("--equiv-update records only when the gate runs: add -m equivalence")
         return None
     if given:
         return here / given
-    return next(
-        (folder / _FILE for folder in (config.rootpath, here) if (folder / _FILE).exists()), config.rootpath / _FILE
-    )
+    # Without an ini file, pytest's root is wherever it was started.
+    folders = [config.rootpath, here, *([] if config.inipath else here.parents)]
+    return next((folder / _FILE for folder in folders if (folder / _FILE).exists()), config.rootpath / _FILE)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -45,4 +44,4 @@ def pytest_configure(config: pytest.Config) -> None:
     if not config.getoption("help") and (file := _asked_for_file(config)):
         from harness.pytest_gate.session import GateSession
 
-        config.pluginmanager.register(GateSession(config, file.resolve()), "equivalence-session")
+        config.pluginmanager.register(GateSession(config, file.parent.resolve() / file.name), "equivalence-session")

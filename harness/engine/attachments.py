@@ -16,7 +16,7 @@ from harness.trace import ReferenceProfile
 _PREVIEW_RATE = 16000
 _FAILING_SECONDS = 2400
 _PASSING_SECONDS = 600
-_SAVED_INPUTS = "probe-inputs"
+SAVED_INPUTS = "probe-inputs"
 
 
 def _failing(result: SuiteResult) -> set[str]:
@@ -68,7 +68,7 @@ def save_failing_probes(result: SuiteResult, suite: str, seed: Case, profile: Re
         source = load_audio(seed, profile.sample_rate) if seed.source_text is None else seed.source_text
         inputs = [render(signal, source) for signals in probe.passes for signal in signals]
         for number, rendered in reversed(list(enumerate(inputs))):
-            stem = f"{_SAVED_INPUTS}/{suite}/{probe.id.partition(':')[2]}{f'-{number + 1}' * bool(number)}"
+            stem = f"{SAVED_INPUTS}/{suite}/{probe.id.partition(':')[2]}{f'-{number + 1}' * bool(number)}"
             name = f"{stem}.txt" if isinstance(rendered, str) else f"{stem}.wav"
             write_atomically(
                 report / name,

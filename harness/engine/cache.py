@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from stat import S_ISDIR
 
 import psutil
 from platformdirs import user_cache_path
@@ -33,10 +34,14 @@ def default_root() -> Path:
 
 def _size_cap() -> float:
     setting = os.environ.get("EQUIV_CACHE_GB") or DEFAULT_SIZE_GB
-    try:
-        return float(setting) * 1e9
-    except ValueError:
-        raise CannotCheckError(f"EQUIV_CACHE_GB: expected a number of gigabytes, not {setting!r}") from None
+    with suppress(ValueError):
+        if float(setting) >= 0:
+            return float(setting) * 1e9
+    raise CannotCheckError(f"EQUIV_CACHE_GB: expected a number of gigabytes, not {setting!r}")
+
+
+def _checksum(name: str, payload: bytes) -> bytes:
+    return zlib.crc32(payload, zlib.crc32(name.encode())).to_bytes(4)
 
 
 def _remove(path: Path) -> None:
@@ -60,10 +65,10 @@ class Cache:
             os.utime(file)
         except OSError:
             return None
-        return payload if checksum == zlib.crc32(payload).to_bytes(4) else None
+        return payload if checksum == _checksum(name, payload) else None
 
     def put(self, name: str, payload: bytes) -> None:
-        write_atomically(self._entries / name, zlib.crc32(payload).to_bytes(4) + payload, durable=False)
+        write_atomically(self._entries / name, _checksum(name, payload) + payload, durable=False)
 
     def digest(self, file: Path) -> str:
         """SHA-256. A large file is read again only when its size, inode, or change times differ."""
@@ -128,7 +133,7 @@ class Cache:
         for path in self._entries.glob("*"):
             with suppress(OSError):
                 status = path.stat()
-                size = sum(f.stat().st_size for f in path.rglob("*")) if path.is_dir() else status.st_size
+                size = sum(f.stat().st_size for f in path.rglob("*")) if S_ISDIR(status.st_mode) else status.st_size
                 entries.append((status.st_mtime, size, path))
         return entries
 

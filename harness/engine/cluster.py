@@ -2,6 +2,7 @@
 
 import multiprocessing
 from collections.abc import Iterator
+from contextlib import suppress
 
 from harness.engine.cache import open_cache
 from harness.engine.memo import Progress
@@ -10,7 +11,8 @@ from harness.errors import CannotCheckError
 from harness.trace import Evidence
 
 _CONNECT_SECONDS = 10
-_FIRST_WORKER_SECONDS = 60
+_NO_WORKER_SECONDS = 60
+_POLL_SECONDS = 5
 
 
 def _run_remotely(shard: Shard, reuse: bool, workers: int | None) -> Evidence:
@@ -24,17 +26,21 @@ def run_on_cluster(
     address: str, shards: list[Shard], reuse: bool, workers: int | None, progress: Progress
 ) -> Iterator[Evidence]:
     try:
-        from distributed import Client, KilledWorker, as_completed
+        from distributed import Client, KilledWorker, wait
     except ImportError:
         raise CannotCheckError("--scheduler needs Dask: run `pip install distributed`.") from None
     try:
-        with Client(address, timeout=_CONNECT_SECONDS, set_as_default=False) as client:
-            client.wait_for_workers(1, timeout=_FIRST_WORKER_SECONDS)
+        with Client(address, timeout=_CONNECT_SECONDS) as client:
             futures = [client.submit(_run_remotely, shard, reuse, workers, pure=False) for shard in shards]
             progress("shards", 0, len(futures))
-            for done, future in enumerate(as_completed(futures, loop=client.loop), start=1):
-                future.result()
-                progress("shards", done, len(futures))
+            pending = set(futures)
+            while pending:
+                # Again and again, or the loss of the last worker would be a wait without end.
+                client.wait_for_workers(1, timeout=_NO_WORKER_SECONDS)
+                with suppress(TimeoutError):
+                    done, pending = wait(pending, _POLL_SECONDS, "FIRST_COMPLETED")
+                    client.gather(list(done))
+                    progress("shards", len(futures) - len(pending), len(futures))
             yield from client.gather(futures)
     except (OSError, ValueError, KilledWorker) as error:
         raise CannotCheckError(f"--scheduler {address}: {error}. Check that it is running and has workers.") from None

@@ -2,24 +2,22 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
 from harness.config import Config, Suite
 from harness.engine import attachments, goldens
-from harness.engine.cache import Cache, key, open_cache
-from harness.engine.machine import environment
+from harness.engine.cache import Cache, open_cache
 from harness.engine.memo import Progress
 from harness.engine.outline import Outline, outline
 from harness.engine.plan import Plan, Planner
 from harness.engine.shard import Shard, run_shard
-from harness.errors import CannotCheckError
-from harness.judge.normalise import normaliser_name
+from harness.errors import CannotCheckError, explain
 from harness.judge.suite import Brief, SuiteJudge
 from harness.judge.tolerance import is_probe
-from harness.results import Finding, Golden, SuiteResult
+from harness.results import Finding, SuiteResult
 from harness.trace import Evidence
 
 _SHARD_CASES = 128
@@ -75,12 +73,8 @@ def check_suite(
     try:
         with open_cache(options.cache) as cache:
             return _check(config, name, options, _prefixed(f"{name}: ", progress), selection, cache)
-    except CannotCheckError as error:
-        return Checked(result=SuiteResult(verdict="error", error=str(error), model=config.suites[name].model))
-    except OSError as error:
-        return Checked(
-            result=SuiteResult(verdict="error", error=f"{error.filename or name}: {error.strerror or error}")
-        )
+    except Exception as error:
+        return Checked(result=SuiteResult(verdict="error", error=explain(error), model=config.suites[name].model))
 
 
 def _check(
@@ -100,7 +94,7 @@ def _check(
         plan.limits,
         plan.candidates,
         suite.normaliser,
-        _heading(suite, plan),
+        goldens.heading(suite, plan.artefacts),
         bool(golden_file),
         golden,
     )
@@ -153,35 +147,13 @@ def _gather(plan: Plan, options: Options, progress: Progress, selection: Selecti
     return evidence
 
 
-def _heading(suite: Suite, plan: Plan) -> Golden:
-    def portable(name: str) -> str:
-        return PurePath(name).name if PurePath(name).is_absolute() else name
-
-    model = {"model": portable(suite.model)} | ({"adapter": portable(suite.adapter)} if suite.adapter else {})
-    model |= {
-        f"{role} files": key(plan.artefacts[role])[:16] for role in ("model", "adapter") if role in plan.artefacts
-    }
-    told = {"revision", "language", "system", "prompt", "generate", "sample_rate"}
-    settings = suite.model_dump(include=told, exclude_defaults=True)
-    return Golden(
-        model=model,
-        settings=settings,
-        normaliser=normaliser_name(suite.normaliser),
-        environment=environment(),
-        cases={},
-    )
-
-
 def _describe(
     result: SuiteResult, suite: Suite, plan: Plan, whole: Outline, selection: Selection, options: Options
 ) -> None:
     result.model, result.artefacts = suite.model, plan.artefacts
     result.settings = suite.model_dump(exclude_defaults=True)
     result.not_checked += whole.not_checked + ["probes"] * (not options.probes)
-    has_all_cases = all(case.id in result.cases for case in plan.cases) and (
-        selection.all_probes or not options.probes or len(whole.pipelines) == 1
-    )
-    result.complete = has_all_cases and list(result.pipelines) == whole.pipelines
+    result.complete = selection == WHOLE
     if not result.complete:
         result.golden = None
 

@@ -18,10 +18,14 @@ class Outline:
     not_checked: list[str]
 
 
-def outline(config: Config, name: str) -> Outline:
+def cases_of(config: Config, name: str) -> list[Case]:
     suite = config.suites[name]
     cases = read_cases(local(suite.clips, config.root))
-    cases = [replace(case, language=case.language or suite.language) for case in cases]
+    return [replace(case, language=case.language or suite.language) for case in cases]
+
+
+def outline(config: Config, name: str) -> Outline:
+    suite, cases = config.suites[name], cases_of(config, name)
     model = outline_folder(suite.model, config.root, suite.revision)
     not_checked = []
     if model.is_file():

@@ -50,6 +50,13 @@ def read_graph(file: Path, cache: Cache) -> GraphFile:
     return graph
 
 
+def input_digests(cases: list[Case], cache: Cache) -> dict[str, str]:
+    files = {path: cache.digest(path) for path in {case.path for case in cases if case.path}}
+    return {
+        case.id: key(case.path and files[case.path], case.offset, case.duration, case.source_text) for case in cases
+    }
+
+
 def _stored_precision(folder: Path) -> Precision:
     config = read_json(folder / "config.json")
     return _HALF.get(config.get("dtype") or config.get("torch_dtype"), "fp32")
@@ -75,10 +82,8 @@ class Planner:
         return plan
 
     def _inspect(self, cases: list[Case]) -> tuple[dict[str, float], dict[str, str]]:
-        seconds, inputs, problems = {}, {}, []
-        digests = {path: self._cache.digest(path) for path in {case.path for case in cases if case.path}}
+        seconds, inputs, problems = {}, input_digests(cases, self._cache), []
         for case in cases:
-            inputs[case.id] = key(case.path and digests[case.path], case.offset, case.duration, case.source_text)
             if case.kind != "audio":
                 continue
             name = key("seconds", software_key(), inputs[case.id])

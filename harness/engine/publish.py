@@ -1,16 +1,16 @@
 """Gathers checked suites into results, records their goldens, and writes the reports."""
 
-import json
-import os
-import re
+import shutil
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
 from harness.config import Config
 from harness.engine import goldens
+from harness.engine.attachments import SAVED_INPUTS
 from harness.engine.gate import Checked, Options
 from harness.engine.machine import environment
+from harness.engine.redaction import without_secrets
 from harness.errors import CannotCheckError
 from harness.files import write_atomically
 from harness.judge.suite import worst
@@ -19,24 +19,13 @@ from harness.report.markdown import render_markdown
 from harness.results import Results
 
 EXIT_CODES = {"pass": 0, "fail": 1, "error": 2}
-_SECRET_NAME = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|(^|_)(API)?KEY", re.IGNORECASE)
-_SHORTEST_SECRET = 8
 _REPORTS = ("results.json", "index.html", "summary.md")
-
-
-def without_secrets(text: str) -> str:
-    """`text` is JSON. A crash of the user's code can quote anything that it was given."""
-    for name, value in os.environ.items():
-        if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name) and not value.isdecimal():
-            text = text.replace(json.dumps(value, ensure_ascii=False)[1:-1], f"[{re.sub(r'[^A-Za-z0-9_]', '', name)}]")
-    return text
 
 
 def write_reports(results: Results, folder: Path) -> Results:
     """Gives the results as they were written."""
-    plain = results.model_dump_json()
-    if (text := without_secrets(plain)) != plain:
-        results = Results.model_validate_json(text)
+    results = without_secrets(results)
+    text = results.model_dump_json()
     contents = dict(zip(_REPORTS, (text, render_html(results), render_markdown(results)), strict=True))
     # results.json goes last, so that it never says more than the pages beside it.
     for name in reversed(_REPORTS):
@@ -53,6 +42,7 @@ class Run:
                 (report / name).unlink(missing_ok=True)
         except OSError as error:
             raise CannotCheckError(f"{report}: cannot hold the report: {error.strerror}") from None
+        shutil.rmtree(report / SAVED_INPUTS, ignore_errors=True)
         self.abandon("The run has not finished.")
 
     def _results(self, **facts: object) -> Results:
@@ -89,7 +79,7 @@ def record_goldens(config: Config, results: Results, accept_regression: bool) ->
             reason: str | None = f"{config.file} has no such suite"
         else:
             findings = [finding for finding in results.findings if finding.suite == name]
-            reason = goldens.refusal(file, config.suites[name], result, findings, accept_regression)
+            reason = goldens.refusal(config, name, result, findings, accept_regression)
         if reason:
             said.append(f"{name}: NOT RECORDED: {reason}")
             recorded_all = False

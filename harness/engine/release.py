@@ -52,7 +52,7 @@ def _stage(config: Config, name: str, staged: Path, options: Options, progress: 
             merged, graphs = builds.merged(), builds.exported(plan.candidates[0])
         except BuildError as error:
             raise CannotCheckError(error.crash.message) from None
-        copy = partial(shutil.copytree, dirs_exist_ok=True)
+        copy = partial(shutil.copytree, copy_function=shutil.copyfile)
         copy(merged, staged / "merged")
         copy(graphs, staged / "onnx")
     for folder in (staged / "merged", staged / "onnx"):

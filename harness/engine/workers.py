@@ -3,51 +3,79 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import suppress
-from itertools import islice
-from types import FrameType, TracebackType
+from itertools import islice, takewhile
+from multiprocessing import connection
+from pathlib import Path
+from types import TracebackType
 from typing import Any, Self, TypeVar
-
-import psutil
 
 from harness.trace import Crash
 
 T = TypeVar("T")
 # After this many, the rest would only cost one time limit each.
 _MOST_DEATHS = 2
+_SAFE_PATH = "PYTHONSAFEPATH"
+# A Dask worker runs shards in several threads.
+_ENVIRONMENT_LOCK = threading.Lock()
 
 
 def _context() -> Any:
-    if "forkserver" not in multiprocessing.get_all_start_methods():
+    if sys.platform == "win32":
         return multiprocessing.get_context("spawn")
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["harness.engine.preload"])
-    return context
+    from multiprocessing import forkserver, resource_tracker
+
+    forkserver.set_forkserver_preload(["harness.engine.preload"])
+    # Both would start with the current folder on their path, where a user's `torch.py` would be taken for torch.
+    was_unset = not os.environ.get(_SAFE_PATH)
+    os.environ[_SAFE_PATH] = "1"
+    resource_tracker.ensure_running()
+    # The server inherits this, so that Ctrl-C during its imports prints no traceback.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        forkserver.ensure_running()
+    finally:
+        if was_unset:
+            del os.environ[_SAFE_PATH]
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return multiprocessing.get_context("forkserver")
 
 
-def _exit_with_children(_signal: int = 0, _frame: FrameType | None = None) -> None:
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            child.kill()
-    os._exit(1)
+def _leave_nothing_behind() -> None:
+    """Forks a guard that kills this worker and all that it started, once the worker or the gate has ended.
+
+    A thread or a signal handler would not do: neither runs after a segfault, or during a hang in compiled code.
+    """
+    gate = multiprocessing.parent_process()
+    assert gate
+    os.setsid()
+    worker_ended, held_by_worker = os.pipe()
+    if not os.fork():
+        try:
+            os.close(held_by_worker)
+            connection.wait([worker_ended, gate.sentinel])
+        finally:
+            os.killpg(0, signal.SIGKILL)
 
 
 def _start_worker(environment: dict[str, str], threads: int) -> None:
+    if sys.platform != "win32":
+        _leave_nothing_behind()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # `python -m pytest` and a conftest.py put the user's folders before the libraries.
+    libraries = Path(os.__file__).parent
+    first = takewhile(lambda folder: Path(folder) != libraries, sys.path)
+    late = set(first) - set(environment.get("PYTHONPATH", "").split(os.pathsep))
+    sys.path.sort(key=lambda folder: folder in late)
     import torch
     from tqdm import tqdm
 
-    def exit_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            _exit_with_children()
-
-    threading.Thread(target=exit_with_parent, daemon=True).start()
-    signal.signal(signal.SIGTERM, _exit_with_children)
     # The user's code may start processes of its own.
     multiprocessing.current_process().daemon = False
+    os.environ.pop(_SAFE_PATH, None)
     os.environ.update(environment)
     if not environment.get("EQUIV_DEBUG"):
         for stream in (1, 2):
@@ -83,9 +111,9 @@ class Workers:
         from pebble import ProcessExpired, ProcessPool
 
         if not self._pool:
-            self._pool = ProcessPool(
-                min(self._count, len(jobs)), 0, _start_worker, (dict(os.environ), self._threads), _context()
-            )
+            with _ENVIRONMENT_LOCK:
+                settings, context = (dict(os.environ), self._threads), _context()
+            self._pool = ProcessPool(min(self._count, len(jobs)), 0, _start_worker, settings, context)
         waiting = iter(jobs.items())
         deaths: list[Crash] = []
         running: dict[Future[T], str] = {}
@@ -99,7 +127,7 @@ class Workers:
                 try:
                     result: T | Crash = future.result()
                 except TimeoutError:
-                    result = Crash(message=f"no answer within {timeout(name):.0f} s (`timeout` sets the limit)")
+                    result = Crash(message=f"no answer within {timeout(name):.4g} s (`timeout` sets the limit)")
                     deaths.append(result)
                 except ProcessExpired as death:
                     result = Crash(message=_cause_of_death(death.exitcode))

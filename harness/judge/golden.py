@@ -8,6 +8,7 @@ from harness.judge.scoring import Counts, Scorer
 from harness.results import NATIVE, Finding, Golden, GoldenCase, WordErrors
 from harness.trace import Trace
 
+DIGEST_LENGTH = 16
 UPDATE = "`equiv check --update` or `pytest -m equivalence --equiv-update`"
 
 
@@ -24,7 +25,7 @@ def golden_case(
         reference_text=reference_text,
         word_errors=errors,
         language=language,
-        input=digest[:16],
+        input=digest[:DIGEST_LENGTH],
         stop=trace.stop,
         prompt=trace.windows[0].prompt,
         audio_tokens=sum(audio_tokens) if audio_tokens else None,
@@ -48,8 +49,10 @@ def comparable_errors(old: Golden, new: Golden, scorer: Scorer, allow_ties: bool
         if not was or now.reference_text is None or (was.input, was.reference_text) != (now.input, now.reference_text):
             continue
         if not (allow_ties and is_recorded_tie(was, now)):
+            recounted = scorer.count(now.reference_text, was.text)
             stored = was.word_errors if old.normaliser == new.normaliser else None
-            counts[case] = stored or scorer.count(now.reference_text, was.text)
+            # They part only in a golden that was edited by hand, which must not make room for errors.
+            counts[case] = min(stored or recounted, recounted, key=lambda errors: errors.errors)
     return counts
 
 

@@ -1,21 +1,40 @@
 """A test for each suite, pipeline and case, and one for each check that is about no single case."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from harness.config import Config
-from harness.engine.gate import Checked
-from harness.engine.outline import outline
-from harness.errors import CannotCheckError
+from harness.engine.gate import WHOLE, Checked, Selection
+from harness.engine.outline import Outline
 from harness.judge.tolerance import is_probe
 from harness.report.terminal import format_finding
-from harness.results import NATIVE, Finding
+from harness.results import NATIVE, Finding, PipelineResult
 
 # No case can have such an id.
-REFERENCE, GOLDEN, WER, FILES, PROBES = (f"check:{name}" for name in ("reference", "golden", "wer", "files", "probes"))
+_CHECKS = REFERENCE, GOLDEN, WER, FILES, PROBES = [
+    f"check:{name}" for name in ("reference", "golden", "wer", "files", "probes")
+]
+
+
+def tests_of(outline: Outline, probes: bool) -> list[tuple[str, str]]:
+    """The pipeline and subject of each of a suite's tests."""
+    cases = [case.id for case in outline.cases]
+    native, candidate = [REFERENCE, *cases, GOLDEN, WER], [FILES, *cases, *[PROBES] * probes, WER]
+    return [(name, subject) for name in outline.pipelines for subject in (native if name == NATIVE else candidate)]
+
+
+def selection_for(chosen: Sequence[tuple[str, str]], every: Sequence[tuple[str, str]]) -> Selection:
+    if set(chosen) == set(every):
+        return WHOLE
+    subjects = frozenset(subject for _, subject in chosen)
+    return Selection(
+        subjects.difference(_CHECKS),
+        frozenset(pipeline for pipeline, _ in chosen),
+        all_cases=bool(subjects & {GOLDEN, WER}),
+        all_probes=PROBES in subjects,
+    )
 
 
 def _check_for(finding: Finding) -> str:
@@ -33,6 +52,8 @@ class GateItem(pytest.Item):
     ) -> None:
         super().__init__(name=f"{suite}/{pipeline}/{subject}", **rest)
         self.suite, self.pipeline, self.subject = suite, pipeline, subject
+        self.is_echo = False
+        """Whether it failed for a cause that another test, or the summary, reports."""
         self._checked = checked
         self.add_marker("equivalence")
 
@@ -40,43 +61,40 @@ class GateItem(pytest.Item):
         return self.path, None, self.name
 
     def runtest(self) -> None:
-        if problems := self._problems(self._checked(self.suite)):
-            pytest.fail("\n\n".join(problems), pytrace=False)
-
-    def _problems(self, checked: Checked) -> list[str]:
-        if not (pipeline := checked.result.pipelines.get(self.pipeline)) or pipeline.problem:
-            reason = pipeline.problem if pipeline else checked.result.error
-            return [f"could not be checked: {reason if self.subject in (REFERENCE, FILES) else 'see the summary'}"]
+        checked = self._checked(self.suite)
         findings = [finding for finding in checked.findings if finding.pipeline == self.pipeline]
         if own := [format_finding(finding) for finding in findings if _check_for(finding) == self.subject]:
-            return own
-        cases = [case for case in pipeline.cases if is_probe(case)] if self.subject == PROBES else [self.subject]
-        if self.subject in (REFERENCE, GOLDEN, WER, FILES):
+            pytest.fail("\n\n".join(own), pytrace=False)
+        pipeline = checked.result.pipelines.get(self.pipeline)
+        if pipeline and not pipeline.problem:
+            echoes = self._echoes(pipeline, findings)
+        else:
+            echoes = [f"could not be checked: {pipeline.problem if pipeline else checked.result.error}"]
+        if echoes:
+            self.is_echo = True
+            pytest.fail("\n\n".join(echoes), pytrace=False)
+
+    def _echoes(self, pipeline: PipelineResult, findings: list[Finding]) -> list[str]:
+        if self.subject == PROBES:
+            cases = list(filter(is_probe, pipeline.cases))
+        elif self.subject in _CHECKS:
             return []
-        if not (self.subject == PROBES or self.subject in pipeline.cases):
+        elif self.subject in pipeline.cases:
+            cases = [self.subject]
+        else:
             return [f"not run, because {findings[0].message if findings else 'native failed on this case'}"]
         failed = {case: result for case in cases if (result := pipeline.cases[case]).status == "fail"}
         return [f"{case}: {result.stage}: {result.message}" for case, result in failed.items()]
 
 
 class GateFile(pytest.File):
-    def __init__(self, *, gate: Config, probes: bool, checked: Callable[[str], Checked], **rest: Any) -> None:
+    def __init__(
+        self, *, tests: Mapping[str, list[tuple[str, str]]], checked: Callable[[str], Checked], **rest: Any
+    ) -> None:
         super().__init__(**rest)
-        self._gate, self._probes, self._checked = gate, probes, checked
+        self._tests, self._checked = tests, checked
 
     def collect(self) -> Iterator[GateItem]:
-        for suite in self._gate.suites:
-            try:
-                found = outline(self._gate, suite)
-            except CannotCheckError as error:
-                raise self.CollectError(f"{suite}: {error}") from None
-            cases = [case.id for case in found.cases]
-            for pipeline in found.pipelines:
-                if pipeline == NATIVE:
-                    subjects = [REFERENCE, *cases, GOLDEN, WER]
-                else:
-                    subjects = [FILES, *cases, *[PROBES] * self._probes, WER]
-                for subject in subjects:
-                    yield GateItem.from_parent(
-                        self, suite=suite, pipeline=pipeline, subject=subject, checked=self._checked
-                    )
+        for suite, tests in self._tests.items():
+            for pipeline, subject in tests:
+                yield GateItem.from_parent(self, suite=suite, pipeline=pipeline, subject=subject, checked=self._checked)

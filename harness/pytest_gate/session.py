@@ -1,6 +1,5 @@
 """Runs each suite once for all its tests, under xdist too, and writes one report."""
 
-import shutil
 import sys
 import tempfile
 from contextlib import closing, nullcontext
@@ -12,69 +11,79 @@ from filelock import FileLock
 
 from harness.config import load_config
 from harness.engine.attachments import relative
-from harness.engine.gate import Checked, Options, Selection, check_suite
-from harness.engine.publish import Run, without_secrets
+from harness.engine.gate import Checked, Options, check_suite
+from harness.engine.outline import outline
+from harness.engine.publish import Run
+from harness.engine.redaction import without_secrets
 from harness.errors import CannotCheckError
+from harness.files import write_atomically
 from harness.progress import ProgressDisplay
-from harness.pytest_gate.items import GOLDEN, PROBES, WER, GateFile, GateItem
-from harness.report.terminal import format_finding, format_summary
+from harness.pytest_gate.items import GateFile, GateItem, selection_for, tests_of
+from harness.pytest_gate.summary import Summary
+from harness.report.terminal import format_error, format_finding, format_summary
 
 _SHARED = "equivalence_folder"
+_PREFIX = "equiv_"
 
 
 class GateSession:
     def __init__(self, config: pytest.Config, file: Path) -> None:
         self._pytest, self._file = config, file
         switches = {
-            name.removeprefix("equiv_"): value
-            for name, value in vars(config.option).items()
-            if name.startswith("equiv_")
+            name.removeprefix(_PREFIX): v for name, v in vars(config.option).items() if name.startswith(_PREFIX)
         }
         self._options = Options.from_switches(switches, file.parent)
-        self._worker: dict[str, Any] | None = getattr(config, "workerinput", None)
+        worker: dict[str, Any] | None = getattr(config, "workerinput", None)
         self._run: Run | None = None
-        self._checked: dict[str, Checked] = {}
-        self._items: list[GateItem] = []
-        self._summary: list[str] = []
         try:
-            if not (self._worker or config.getoption("collectonly")):
+            if not (worker or any(map(config.getoption, ("collectonly", "setuponly", "setupplan")))):
                 self._run = Run(self._options.report)
             self._gate = load_config(file)
-        except CannotCheckError as error:
+            self._tests = {suite: self._tests_of(suite) for suite in self._gate.suites}
+        except (CannotCheckError, OSError) as error:
             if self._run:
                 self._run.abandon(str(error))
             raise pytest.UsageError(str(error)) from None
         # xdist's workers leave each suite's result here, for each other and for the report.
-        self._folder = Path(self._worker[_SHARED] if self._worker else tempfile.mkdtemp(prefix="equivalence-"))
-        # Otherwise `testpaths` could keep pytest from ever seeing the file, and it would exit 0.
-        here = config.invocation_params.dir
-        if file not in [(here / argument.partition("::")[0]).resolve() for argument in config.args]:
-            config.args.append(str(file))
+        self._folder = Path(worker[_SHARED]) if worker else self._new_folder()
+        self._checked: dict[str, Checked] = {}
+        self._items: list[GateItem] = []
+        self._is_collected = self._is_interrupted = False
+        self._summary = Summary()
+        config.pluginmanager.register(self._summary)
+
+    def _tests_of(self, suite: str) -> list[tuple[str, str]]:
+        try:
+            return tests_of(outline(self._gate, suite), self._options.probes)
+        except CannotCheckError as error:
+            raise CannotCheckError(f"{suite}: {error}") from None
+
+    def _new_folder(self) -> Path:
+        folder = tempfile.TemporaryDirectory(prefix="equivalence-")
+        self._pytest.add_cleanup(folder.cleanup)
+        return Path(folder.name)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput[_SHARED] = str(self._folder)
 
-    def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> GateFile | None:
-        if file_path.name != self._file.name or file_path.resolve() != self._file:
-            return None
-        return GateFile.from_parent(
-            parent, path=file_path, gate=self._gate, probes=self._options.probes, checked=self._result
-        )
+    def _collector(self, parent: pytest.Collector, path: Path) -> GateFile:
+        self._is_collected = True
+        name = relative(path, self._pytest.rootpath)
+        return GateFile.from_parent(parent, path=path, nodeid=name, tests=self._tests, checked=self._result)
 
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed and self._run:
-            self._run.abandon(report.longreprtext)
+    def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> GateFile | None:
+        is_ours = file_path.name == self._file.name and file_path.samefile(self._file)
+        return self._collector(parent, file_path) if is_ours else None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> None:
+        # `testpaths` or `norecursedirs` can keep pytest from ever seeing the file, and it would exit 0.
+        if not self._is_collected:
+            items.extend(session.genitems(self._collector(session, self._file)))
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._items = [item for item in session.items if isinstance(item, GateItem)]
-
-    def _selection(self, suite: str) -> Selection:
-        items = [item for item in self._items if item.suite == suite]
-        subjects = {item.subject for item in items}
-        pipelines = frozenset(item.pipeline for item in items)
-        cases = frozenset(subject for subject in subjects if not subject.startswith("check:"))
-        return Selection(cases, pipelines, all_cases=bool(subjects & {GOLDEN, WER}), all_probes=PROBES in subjects)
 
     def _result_file(self, suite: str) -> Path:
         return self._folder / f"{list(self._gate.suites).index(suite)}.json"
@@ -85,56 +94,55 @@ class GateSession:
             # One suite at a time: each already uses all the cores.
             with FileLock(self._folder / "lock"):
                 if not file.exists():
-                    file.write_text(without_secrets(self._check(suite).model_dump_json()), encoding="utf-8")
-            self._checked[suite] = Checked.model_validate_json(file.read_bytes())
+                    self._checked[suite] = without_secrets(self._check(suite))
+                    write_atomically(file, self._checked[suite].model_dump_json().encode(), durable=False)
+                else:
+                    self._checked[suite] = Checked.model_validate_json(file.read_bytes())
         return self._checked[suite]
 
     def _check(self, suite: str) -> Checked:
+        chosen = [(item.pipeline, item.subject) for item in self._items if item.suite == suite]
         capture = self._pytest.pluginmanager.getplugin("capturemanager")
         with (
             capture.global_and_fixture_disabled() if capture else nullcontext(),
             closing(ProgressDisplay(sys.stderr, starts_mid_line=True)) as progress,
         ):
-            return check_suite(self._gate, suite, self._options, progress, self._selection(suite))
+            return check_suite(self._gate, suite, self._options, progress, selection_for(chosen, self._tests[suite]))
+
+    def pytest_keyboard_interrupt(self) -> None:
+        self._is_interrupted = True
+
+    def pytest_internalerror(self) -> None:
+        self._is_interrupted = True
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if not self._run or (
-            session.exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
-            and not session.shouldfail
-            and not self._pytest.getoption("maxfail")
-        ):
+        if not self._run:
             return
+        # xdist and --stepwise stop at a failure by way of an interrupt.
+        stopped_at_failure = (
+            bool(session.shouldstop) or 0 < (self._pytest.getoption("maxfail") or 0) <= session.testsfailed
+        )
+        try:
+            if self._is_interrupted and not stopped_at_failure:
+                self._run.abandon("pytest was interrupted.")
+            else:
+                session.exitstatus = self._publish(self._run, stopped_at_failure) or session.exitstatus
+        except CannotCheckError as error:
+            self._summary.lines, session.exitstatus = [format_error(str(error))], pytest.ExitCode.USAGE_ERROR
+
+    def _publish(self, run: Run, is_partial: bool) -> pytest.ExitCode:
+        """The gate's own exit status: the cause of a failure may lie in a test that was not selected."""
         checked = {suite: self._result(suite) for suite in self._gate.suites if self._result_file(suite).exists()}
-        if not checked and session.testsfailed:
-            return
-        if self._stopped_early(session):
+        if is_partial:
             for one in checked.values():
                 one.result.complete, one.result.golden = False, None
-        try:
-            results, said = self._run.finish(self._gate, self._options, checked)
-        except CannotCheckError as error:
-            self._summary, session.exitstatus = [f"ERROR {error}"], pytest.ExitCode.USAGE_ERROR
-            return
-        self._summary = [
-            *map(format_finding, results.findings),
+        results, said = run.finish(self._gate, self._options, checked)
+        self._summary.findings = list(map(format_finding, results.findings))
+        self._summary.lines = [
             *said,
             f"Report: {relative(self._options.report / 'index.html')}",
             format_summary(results),
         ]
-        if checked and results.verdict == "error":
-            session.exitstatus = pytest.ExitCode.USAGE_ERROR
-        elif results.verdict == "fail" and not session.exitstatus:
-            # The cause may lie in a test that was not selected.
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
-
-    def _stopped_early(self, session: pytest.Session) -> bool:
-        return 0 < (self._pytest.getoption("maxfail") or 0) <= session.testsfailed
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._summary:
-            terminalreporter.section("equivalence")
-            terminalreporter.write_line("\n".join(self._summary))
-
-    def pytest_unconfigure(self) -> None:
-        if not self._worker:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        if not checked or results.verdict == "pass":
+            return pytest.ExitCode.OK
+        return pytest.ExitCode.TESTS_FAILED if results.verdict == "fail" else pytest.ExitCode.USAGE_ERROR
