@@ -31,10 +31,10 @@ def relative_error(actual: Array, expected: Array) -> float:
     return float(absolute_error(actual, expected).max(initial=0.0)) / (peak(expected) or 1.0)
 
 
-def jitter(array: Array, seed: int) -> Array:
-    """The array with each value moved by about its last bit."""
+def jitter(array: Array, seed: int, share: float = 1.2e-7) -> Array:
+    """The array with each value moved by about that share of itself: by default, its last bit."""
     wobble = np.random.default_rng(seed).standard_normal(array.shape)
-    jittered: Array = (array * (1 + 1.2e-7 * wobble)).astype(array.dtype)
+    jittered: Array = (array * (1 + share * wobble)).astype(array.dtype)
     return jittered
 
 

@@ -38,7 +38,8 @@ class Window(Record):
     """Steps whose best token is `native`'s."""
     cache_errors: list[float] = []
     """Each cached step against the candidate's own uncached pass."""
-    uncached_kl: list[float] = []
+    cache_noise: list[float] = []
+    """How far that uncached pass moves at each step when its rounding is drawn anew."""
     source: str | None = None
     """Which graphs ran, or the names of a graph's outputs."""
 

@@ -73,6 +73,9 @@ class Planner:
         plan = Plan(
             reference, _limits(self._suite, self._suite, "fp32"), outline.cases, [], inputs, seconds, self._artefacts
         )
+        if reference.graph:
+            # A lone graph gives labels, not words.
+            plan.cases = [replace(case, reference_text=None) for case in plan.cases]
         plan.candidates = [self._candidate(name, reference) for name in outline.pipelines[1:]]
         if reference.graph:
             plan.weights_size = reference.model.stat().st_size

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from harness.errors import CannotCheckError
-from harness.graphs.discovery import find_graphs
+from harness.graphs.discovery import choose_graphs, find_graphs
 
 _CONFIGS = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.py")
 _PICKLED_WEIGHTS = ("pytorch_model*.bin", "adapter_model.bin")
@@ -69,10 +69,20 @@ def graph_paths(name: str, root: Path, variant: str | None) -> tuple[Path, list[
         return path, find_graphs(path, variant)
     folder = _download("onnx", name, root, None, list(_CONFIGS))
     # A repository often holds many precisions, of which only one is wanted.
-    wanted = [f"*[._-]{variant}.onnx*"] if variant else []
-    plain = [f"*{stem}.onnx*" for stem in ("model", "merged", "coder", "tokens")]
-    _download("onnx", name, root, None, [*wanted, *plain, "*.weights"])
-    return folder, find_graphs(folder, variant)
+    graphs = choose_graphs(folder, _hub_files(name, folder), variant)
+    stems = [graph.relative_to(folder).with_suffix("").as_posix() for graph in graphs]
+    _download("onnx", name, root, None, [stem + ending for stem in stems for ending in (".onnx*", ".weights", ".data")])
+    return folder, graphs
+
+
+def _hub_files(name: str, snapshot: Path) -> list[Path]:
+    """Where the repository's files will lie; without the network, those that are there."""
+    from huggingface_hub import list_repo_files
+
+    try:
+        return [snapshot / file for file in list_repo_files(name, revision=snapshot.name)]
+    except Exception:
+        return list(snapshot.rglob("*.onnx"))
 
 
 def config_files(folder: Path) -> list[Path]:

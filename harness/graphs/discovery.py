@@ -10,35 +10,58 @@ from harness.specs import GraphFile
 
 Role = Literal["encoder", "embed", "decoder", "decoder_with_past", "decoder_merged", "whole"]
 
+HIDDEN_NAMES = ("last_hidden_state", "encoder_hidden_states", "encoder_outputs")
+"""What exports call the encoder's output."""
+
 _TAG = re.compile(
-    r"(.+?)[._-]((?:optimized[._-])?(?:fp16|bf16|fp32|quantized|quant|u?int[48]|q\d(?:f16)?|bnb4|optimized))",
+    r"(.+?)[._-]((?:optimized[._-])?(?:fp?16|bf16|fp32|quantized|quant|q?u?int[48]|q\d(?:f16)?|bnb4|optimized))",
     re.IGNORECASE,
 )
+_PLAIN = "fp32"
+_PLACES = ("*.onnx", "onnx/*.onnx", "*/model.onnx")
 _PAST = ("past_key_values.", "in_n_layer_self_")
 
 
 def find_graphs(folder: Path, variant: str | None) -> list[Path]:
+    return choose_graphs(folder, [file for place in _PLACES for file in folder.glob(place)], variant)
+
+
+def choose_graphs(folder: Path, files: Sequence[Path], variant: str | None) -> list[Path]:
     """One file for each graph: the variant's where there is one, else the plain one."""
-    files = sorted(folder.glob("*.onnx")) or sorted(folder.glob("onnx/*.onnx")) or sorted(folder.glob("*/model.onnx"))
-    if not files:
-        raise CannotCheckError(f"{folder}: has no .onnx file, at its top or in onnx/. Point `onnx` at the export.")
-    variant = variant and variant.lower().lstrip("._-")
-    by_stem: dict[Path, dict[str, Path]] = {}
-    for file in files:
-        named = variant and re.fullmatch(rf"(.+)[._-]({re.escape(variant)})", file.stem, re.IGNORECASE)
-        match = named or _TAG.fullmatch(file.stem)
-        stem, tag = (match[1], match[2].lower()) if match else (file.stem, "fp32")
-        by_stem.setdefault(file.with_name(stem), {})[tag] = file
-    tags = sorted({tag for versions in by_stem.values() for tag in versions})
+    versions_by_stem = _versions(folder, files, variant := (variant or "").lower().lstrip("._-"))
+    tags = sorted({tag for versions in versions_by_stem.values() for tag in versions})
+    if variant == "q8" and variant not in tags:
+        # The name that transformers.js has for these files.
+        variant = "quantized"
     if variant and variant not in tags:
         raise CannotCheckError(f"{folder}: has no variant {variant!r}; it has {', '.join(tags)}.")
-    chosen = []
-    for stem, versions in by_stem.items():
-        file_of_choice = versions.get(variant or "fp32") or versions.get("fp32")
-        if not file_of_choice and len(versions) > 1:
+    chosen = {stem: found.get(variant or _PLAIN) or found.get(_PLAIN) for stem, found in versions_by_stem.items()}
+    has_decoder = any(file and re.search("decoder(?!_with_past)", stem.name) for stem, file in chosen.items())
+    for stem, versions in versions_by_stem.items():
+        # A spare decoder that comes only in other precisions is no part of this variant.
+        if chosen[stem] or (has_decoder and "decoder" in stem.name and "with_past" not in stem.name):
+            continue
+        if len(versions) > 1:
             raise CannotCheckError(f"{stem}: comes as {', '.join(versions)}. Choose one with `variant`.")
-        chosen.append(file_of_choice or next(iter(versions.values())))
-    return chosen
+        (chosen[stem],) = versions.values()
+    return [file for file in chosen.values() if file]
+
+
+def _versions(folder: Path, files: Sequence[Path], variant: str) -> dict[Path, dict[str, Path]]:
+    """Each graph's files by their tags, from the first place that has any."""
+    for place in _PLACES:
+        found = [file for file in files if file.match(place) and file.parents[place.count("/")] == folder]
+        if found := sorted(file for file in found if not file.name.startswith(".")):
+            break
+    else:
+        raise CannotCheckError(f"{folder}: has no .onnx file, at its top or in onnx/. Point `onnx` at the export.")
+    by_stem: dict[Path, dict[str, Path]] = {}
+    for file in found:
+        named = variant and re.fullmatch(rf"(.+)[._-]({re.escape(variant)})", file.stem, re.IGNORECASE)
+        match = named or _TAG.fullmatch(file.stem)
+        stem, tag = (match[1], match[2].lower()) if match else (file.stem, _PLAIN)
+        by_stem.setdefault(file.with_name(stem), {})[tag] = file
+    return by_stem
 
 
 def role_of(inputs: Collection[str], outputs: Collection[str], label: str) -> Role:
@@ -46,7 +69,7 @@ def role_of(inputs: Collection[str], outputs: Collection[str], label: str) -> Ro
         return "decoder_merged"
     if any(name.startswith(_PAST) for name in inputs):
         return "decoder_with_past"
-    if {"encoder_hidden_states", "last_hidden_state", "encoder_outputs", "inputs_embeds"} & set(inputs):
+    if {*HIDDEN_NAMES, "inputs_embeds"} & set(inputs):
         return "decoder"
     if "decoder_input_ids" in inputs:
         return "whole"
@@ -62,7 +85,7 @@ def unknown_layout(why: str, inputs_by_graph: Mapping[str, Sequence[str]]) -> Ca
     found = "".join(f"\n  {label}: {listed(names)}" for label, names in inputs_by_graph.items())
     return CannotCheckError(
         f"unknown ONNX layout: {why}. Graphs and inputs found:{found}\n"
-        "See the layouts in docs/models.md, or check the whole runtime with `python` or `command`."
+        "See the layouts in docs/layouts.md, or check the whole runtime with `python` or `command`."
     )
 
 
@@ -70,6 +93,9 @@ def assign_roles(files: Sequence[GraphFile]) -> dict[Role, GraphFile]:
     roles: dict[Role, GraphFile] = {}
     for file in files:
         role = role_of(file.inputs, file.outputs, file.path.name)
+        reads_another = any(other.outputs[0] in file.inputs for other in files if other is not file)
+        if role in ("encoder", "whole") and reads_another and "logits" in file.outputs:
+            role = "decoder"
         if role in roles:
             raise unknown_layout(
                 f"{roles[role].path.name} and {file.path.name} both look like the {role}",

@@ -15,8 +15,8 @@ class UnknownInputError(Exception):
 
 def cast(array: Array, spec: TensorSpec | None) -> Array:
     if spec is None:
-        return np.ascontiguousarray(array)
-    if spec.dtype == "float16":
+        return np.asarray(array, order="C")
+    if spec.dtype == "float16" and array.dtype == np.float32:
         # An additive mask holds float32's minimum, which would become -inf and then NaN.
         array = np.where(array == np.finfo(np.float32).min, np.finfo(np.float16).min, array)
     if spec.shape is not None and len(spec.shape) != array.ndim:
@@ -38,7 +38,7 @@ class Port:
         self.label = label
         self.input_names = list(graph.input_names)
         self.output_names = list(graph.output_names)
-        self.specs: dict[str, TensorSpec] = dict(specs or {}) | getattr(graph, "specs", {})
+        self.specs: dict[str, TensorSpec] = dict(specs or {})
 
     def shape(self, name: str) -> tuple[int | None, ...] | None:
         return self.specs[name].shape if name in self.specs else None
@@ -53,9 +53,11 @@ class Port:
             raise UnknownInputError(f"nothing is known to feed {', '.join(unknown)} of {self.label}")
         return self.graph.run({name: cast(values[name], self.specs.get(name)) for name in self.input_names})
 
+    def main_name(self, *usual_names: str) -> str:
+        return next((name for name in usual_names if name in self.output_names), self.output_names[0])
+
     def main_output(self, outputs: Tensors, *usual_names: str) -> Array:
-        name = next((name for name in usual_names if name in outputs), self.output_names[0])
-        return np.asarray(outputs[name], np.float32)
+        return np.asarray(outputs[self.main_name(*usual_names)], np.float32)
 
 
 class Chain:
@@ -75,6 +77,7 @@ class Chain:
     def run(self, feed: Tensors) -> Tensors:
         values = dict(feed)
         for part in self._parts:
-            # A back end may write its next result into the same buffers.
-            values |= {name: np.array(output) for name, output in part.run(values).items()}
+            # A back end may overwrite its inputs, or write its next result into the same buffers.
+            outputs = part.run({name: values[name].copy() for name in part.input_names})
+            values |= {name: np.array(outputs[name]) for name in part.output_names}
         return {name: values[name] for name in self.output_names}

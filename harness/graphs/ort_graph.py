@@ -9,6 +9,7 @@ import onnxruntime as ort
 
 from harness.arrays import Tensors
 from harness.errors import CannotCheckError
+from harness.graphs.feeding import Port
 from harness.specs import GraphFile
 
 CPU = "CPUExecutionProvider"
@@ -40,16 +41,19 @@ def open_session(model: Path | bytes, providers: Sequence[str], threads: int, op
 
 class OrtGraph:
     def __init__(self, file: GraphFile, providers: Sequence[str], threads: int) -> None:
-        self.file = file
+        self._path = file.path
         self.input_names = list(file.inputs)
         self.output_names = list(file.outputs)
-        self.specs = file.inputs
         self._providers = providers
         self._threads = threads
 
     @cached_property
-    def session(self) -> Any:
-        return open_session(self.file.path, self._providers, self._threads)
+    def _session(self) -> Any:
+        return open_session(self._path, self._providers, self._threads)
 
     def run(self, feed: Tensors) -> Tensors:
-        return dict(zip(self.output_names, self.session.run(self.output_names, feed), strict=True))
+        return dict(zip(self.output_names, self._session.run(self.output_names, feed), strict=True))
+
+
+def onnx_port(file: GraphFile, providers: Sequence[str], threads: int, label: str | None = None) -> Port:
+    return Port(OrtGraph(file, providers, threads), label or file.path.name, file.inputs)

@@ -27,6 +27,7 @@ BUDGETS: dict[Precision, Budget] = {
 # Probes are unnatural inputs, on which rounding costs more than on speech.
 PROBE_ALLOWANCE = 10
 _TIMES_SHAPE_NOISE = 4
+RUN = 16
 
 
 def steps_kl(trace: Trace) -> list[float]:

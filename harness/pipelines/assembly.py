@@ -1,10 +1,7 @@
 """Opens a candidate's graphs on their back ends, and puts the right driver behind them."""
 
-import importlib
-import sys
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
+from contextlib import chdir
 
 from harness.errors import CannotCheckError
 from harness.families.kinds.family import Family
@@ -17,62 +14,55 @@ from harness.graphs.layouts.encoder_decoder import EncoderDecoder
 from harness.graphs.layouts.sherpa import SELF_CACHE, SherpaWhisper
 from harness.graphs.layouts.speech_llm import SpeechLlm
 from harness.graphs.layouts.whole import WholeModel
-from harness.graphs.ort_graph import OrtGraph
-from harness.graphs.protocol import Graph
+from harness.graphs.ort_graph import onnx_port
 from harness.graphs.signature import read_signature
+from harness.graphs.torch_graph import TorchGraph
+from harness.pipelines.user_code import user_function
 from harness.specs import CandidateSpec, GraphRole
 
 Ports = dict[Role, Port]
 _DECODERS: tuple[Role, ...] = ("decoder", "decoder_with_past", "decoder_merged")
 
 
-def user_function(target: str, root: Path) -> Callable[..., Any]:
-    """`module:function`, imported as if from the folder of the suite's file."""
-    module_name, _, name = target.partition(":")
-    if not name:
-        raise CannotCheckError(f"{target!r}: expected module:function")
-    sys.path.insert(0, str(root))
-    # Python trusts bytecode whose source has the same size and second, and the user's code must be today's.
-    sys.dont_write_bytecode = True
-    try:
-        module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        raise CannotCheckError(f"{target}: {error}. Put the module in {root}, or install it.") from None
-    function: Callable[..., Any] | None = getattr(module, name, None)
-    if not callable(function):
-        raise CannotCheckError(f"{target}: {module_name} has no function {name!r}")
-    return function
-
-
-def open_ports(spec: CandidateSpec, threads: int, torch_graphs: Mapping[GraphRole, Graph]) -> Ports:
-    ports: Ports = {
-        role: Port(OrtGraph(file, spec.providers, threads), file.path.name)
-        for role, file in assign_roles(spec.graph_files).items()
-    }
+def open_ports(spec: CandidateSpec, threads: int, torch_graphs: Mapping[GraphRole, TorchGraph]) -> Ports:
+    ports = {role: onnx_port(file, spec.providers, threads) for role, file in assign_roles(spec.graph_files).items()}
     for part, graph in torch_graphs.items():
-        ports["decoder_with_past" if part == "decoder" else part] = Port(graph, f"the torch {part}")
-    declared = {role: port.specs for role, port in ports.items()}
+        ports["decoder_with_past" if part == "decoder" else part] = Port(graph, f"the torch {part}", graph.specs)
+    if spec.user_graphs and "whole" in ports and not {"encoder", "decoder"} <= set(spec.user_graphs):
+        raise layout_error("`graphs` cannot replace a part of a model that is one graph", ports)
+    shipped = dict(ports)
     for key, targets in sorted(spec.user_graphs.items()):
         chain = Chain([_user_part(target, spec, threads) for target in targets])
-        role = role_of(chain.input_names, chain.output_names, "") if key == "decoder" else key
-        if key == "decoder":
-            role = role if role in _DECODERS else "decoder"
-            if role == "decoder_merged" or not any(
-                name.startswith(("present.", "out_")) for name in chain.output_names
-            ):
-                # It needs no other decoder, and one that stayed would run in its place.
-                ports = {name: port for name, port in ports.items() if name not in _DECODERS}
-        if role in ("decoder", "decoder_with_past"):
-            ports.pop("decoder_merged", None)
+        role = _decoder_role(chain) if key == "decoder" else key
+        if role in _DECODERS:
+            ports = _beside_decoder(ports, role, chain)
+        # The user's back end is fed the types and ranks of the graph that it stands in for.
+        specs = (shipped[role].specs if role in shipped else {}) | chain.specs
         all_onnx = all(target.endswith(".onnx") for target in targets)
-        ports[role] = Port(chain, " + ".join(targets), declared.get(role), batches=all_onnx)
+        ports[role] = Port(chain, " + ".join(targets), specs, batches=all_onnx)
     return ports
+
+
+def _decoder_role(chain: Chain) -> Role:
+    role = role_of(chain.input_names, chain.output_names, "")
+    return role if role in _DECODERS else "decoder"
+
+
+def _beside_decoder(ports: Ports, role: Role, chain: Chain) -> Ports:
+    """The graphs that stay. A complete decoder would run beside the user's, so at most its other half does."""
+    kept = {name: port for name, port in ports.items() if name not in (*_DECODERS, "whole")}
+    gives_cache = any(name.startswith(("present.", "out_")) for name in chain.output_names)
+    other: Role = "decoder_with_past" if role == "decoder" else "decoder"
+    if role != "decoder_merged" and gives_cache and (half := ports.get(other) or ports.get("decoder_merged")):
+        kept[other] = half
+    return kept
 
 
 def _user_part(target: str, spec: CandidateSpec, threads: int) -> Port:
     if target.endswith(".onnx"):
-        return Port(OrtGraph(read_signature(spec.root / target), spec.providers, threads), target)
-    graph = user_function(target, spec.root)()
+        return onnx_port(read_signature(spec.root / target), spec.providers, threads, target)
+    with chdir(spec.root):
+        graph = user_function(target, spec.root)()
     if not all(hasattr(graph, name) for name in ("input_names", "output_names", "run")):
         raise CannotCheckError(f"{target}: must return an object with input_names, output_names and run(feed)")
     return Port(graph, target)
@@ -97,7 +87,7 @@ def drivers_for(ports: Ports, family: Family) -> list[Driver]:
         # Half of a split pair beside a merged decoder is left over from merging, unless it runs alone.
         later = None
     pairs = [(a, b) for a, b in ((first or later, later or first), (merged, merged)) if a and b]
-    if not drivers and not (encoder and pairs):
+    if (not drivers or len(ports) > 1) and not (encoder and pairs):
         raise layout_error("this model needs an encoder and a decoder", ports)
     for start, step in pairs if encoder else ():
         assert encoder

@@ -9,21 +9,22 @@ from harness.arrays import Array, Tensors, log_softmax, relative_error
 from harness.cases.item import Item
 from harness.families.kinds.generative import GenerativeFamily
 from harness.graphs.feeding import UnknownInputError
-from harness.graphs.layouts.driver import Driver
+from harness.graphs.layouts.driver import Driver, encodes_batch
 from harness.graphs.layouts.frames import Frames
 from harness.graphs.protocol import HIDDEN
+from harness.judge import budget
 from harness.pipelines import weights
 from harness.pipelines.assembly import Ports, drivers_for, layout_error, open_ports
 from harness.pipelines.candidate import ModelCandidate, NotApplicableError
 from harness.pipelines.checkpoint import Checkpoint
-from harness.pipelines.comparison import compare_logits, divergence, step_errors, step_kl, transcribe
+from harness.pipelines.comparison import compare_logits, divergence, step_errors, transcribe
 from harness.pipelines.protocols import Pass
 from harness.pipelines.session import Session
 from harness.pipelines.soundness import names
 from harness.specs import CandidateSpec, ReferenceSpec
 from harness.trace import CandidateProfile, Crash, Location, ReferenceProfile, Window
 
-_NO_BATCH = "the graphs declare no batch axis"
+_NO_BATCH = "the graphs declare no batch axis, or no mask for the padding"
 
 
 class Graphs(ModelCandidate):
@@ -79,7 +80,7 @@ class Graphs(ModelCandidate):
     def window(self, window: Window, features: Tensors, reference: Pass, item: Item, free: bool) -> Window:
         if self.family.is_single_pass:
             return self._frames(window, features, reference, free)
-        drivers = [driver for driver in self.drivers if reference.rows == 1 or driver.takes_batches]
+        drivers = [driver for driver in self.drivers if reference.rows == 1 or driver.takes_batch(features)]
         if not drivers:
             raise NotApplicableError(_NO_BATCH)
         self.stage = "encoder"
@@ -115,7 +116,11 @@ class Graphs(ModelCandidate):
         if self._torch and is_native_encoder and reference.rows == 1 and self._torch.shares_encoder:
             hidden = reference.encoded[HIDDEN]
             return {HIDDEN: hidden} | self.family.encoder_outputs(self._torch.model, hidden)
-        return driver.encode(features)
+        encoded = driver.encode(features)
+        if self._torch and "encoder" in self.spec.user_graphs:
+            # Our torch decoder wants the cross-attention cache, which few encoders give.
+            return self.family.encoder_outputs(self._torch.model, encoded[HIDDEN]) | encoded
+        return encoded
 
     def _decode(self, window: Window, session: Session, reference: Pass, language: str | None, free: bool) -> Array:
         decoded = None
@@ -134,23 +139,16 @@ class Graphs(ModelCandidate):
         return logits
 
     def _check_cache(self, window: Window, session: Session, reference: Pass, cached: Array) -> None:
-        """Rounding is the same with and without the cache, and a wiring fault is not."""
-        steps = len(reference.path)
-        uncached = session.uncached(reference.prompt + reference.path[:-1])[:, -steps:]
-        if uncached.shape[1] < steps:
-            # The graph gives only its last position, so a few steps each get a pass of their own.
-            picked = sorted({0, min(1, steps - 1), steps // 2, steps - 1})
-            uncached = cached.copy()
-            for step in picked:
-                uncached[:, step] = session.uncached(reference.prompt + reference.path[:step])[:, -1]
+        """A wiring fault moves the cached steps further from the uncached pass than rounding does."""
+        uncached = _uncached(session, reference, cached)
         window.cache_errors = step_errors(cached, uncached)
-        window.uncached_kl = step_kl(uncached, reference.logits)
+        window.cache_noise = step_errors(_uncached(session.shaken(), reference, cached), uncached)
 
     def _frames(self, window: Window, features: Tensors, reference: Pass, free: bool) -> Window:
         if list(self.ports) != ["encoder"]:
             raise layout_error("a CTC model is one graph from audio to logits", self.ports)
         frames = Frames(self.ports["encoder"])
-        if reference.rows > 1 and not frames.graph.takes_batches:
+        if reference.rows > 1 and not encodes_batch(frames.graph, features):
             raise NotApplicableError(_NO_BATCH)
         self.stage = "encoder"
         logits = frames.scores(features)
@@ -163,3 +161,15 @@ class Graphs(ModelCandidate):
             transcribe(window, self.family, path)
             window.divergence = divergence(self.family, path, logits, reference, float("inf"))
         return window
+
+
+def _uncached(session: Session, reference: Pass, cached: Array) -> Array:
+    steps = len(reference.path)
+    logits = session.uncached(reference.prompt + reference.path[:-1])[:, -steps:]
+    if logits.shape[1] == steps:
+        return logits
+    # The graph gives only its last position, so each of the first steps gets a pass of its own.
+    logits = cached.copy()
+    for step in range(min(steps, budget.RUN + 1)):
+        logits[:, step] = session.uncached(reference.prompt + reference.path[:step])[:, -1]
+    return logits

@@ -10,8 +10,7 @@ from harness.cases.case import Case
 from harness.cases.item import Item
 from harness.cases.probes import audio_probes, feed_probes
 from harness.errors import CannotCheckError
-from harness.graphs.feeding import Port
-from harness.graphs.ort_graph import CPU, OrtGraph
+from harness.graphs.ort_graph import CPU, onnx_port
 from harness.pipelines.protocols import NOISE_SEEDS, Pass, describe
 from harness.specs import ReferenceSpec
 from harness.trace import Crash, ReferenceProfile, Trace, Window
@@ -43,7 +42,7 @@ class LoneGraph:
     def __init__(self, spec: ReferenceSpec, threads: int) -> None:
         assert spec.graph
         self._rate = spec.settings.sample_rate
-        self._port = Port(OrtGraph(spec.graph, [CPU], threads), str(spec.model))
+        self._port = onnx_port(spec.graph, [CPU], threads, str(spec.model))
 
     def _audio_shape(self) -> tuple[int | None, ...]:
         """The shape of one row; None is for the samples' axis if it is free."""
@@ -79,7 +78,10 @@ class LoneGraph:
         for batch in item.passes(self._rate, window):
             length = window or max(map(len, batch))
             rows = [np.pad(row[:length], (0, max(length - len(row), 0))).reshape(shape) for row in batch]
-            feeds.append({self._port.input_names[0]: np.stack(rows)})
+            name = self._port.input_names[0]
+            # A graph that takes integers takes 16-bit PCM, and a plain cast would leave only zeros.
+            is_pcm = self._port.specs[name].dtype.startswith("int")
+            feeds.append({name: np.stack(rows).clip(-1, 1) * 32767 if is_pcm else np.stack(rows)})
         return feeds
 
     def _stored_feed(self, case: Case) -> Tensors:

@@ -46,7 +46,7 @@ def read_own_files(spec: CandidateSpec) -> OwnFiles:
         rules=rules | _sherpa_rules(spec),
         prompt_ids=_prompt_ids(runtime, spec.folder),
         turns={key: text for key, text in table(EXPORT_SETTINGS).items() if key in ("system", "prompt")},
-        vocabularies=_vocabularies(files),
+        vocabularies=_vocabularies(files, is_sherpa=any("mel" in file.inputs for file in spec.graph_files)),
         normalises_waveform=bool(runtime.get("normalize_waveform")),
     )
 
@@ -70,14 +70,20 @@ def _sherpa_rules(spec: CandidateSpec) -> dict[str, Any]:
     return rules
 
 
-def _vocabularies(files: dict[str, Path]) -> dict[str, dict[int, str]]:
+def _vocabularies(files: dict[str, Path], is_sherpa: bool) -> dict[str, dict[int, str]]:
     tables = {}
     ids = read_json(files["vocab.json"]) if "vocab.json" in files else {}
     if ids and all(isinstance(number, int) for number in ids.values()):
         tables["vocab.json"] = {number: token for token, number in ids.items()}
-    letters = bytes_to_unicode()
-    for name, file in files.items():
-        if name.endswith("-tokens.txt"):
-            rows = (line.rpartition(" ") for line in file.read_text(encoding="utf-8").splitlines() if line.strip())
-            tables[name] = {int(i): "".join(letters[byte] for byte in base64.b64decode(token)) for token, _, i in rows}
+    if is_sherpa:
+        tables |= {name: _sherpa_tokens(file) for name, file in files.items() if name.endswith("tokens.txt")}
     return tables
+
+
+def _sherpa_tokens(file: Path) -> dict[int, str]:
+    letters = bytes_to_unicode()
+    try:
+        rows = (line.rpartition(" ") for line in file.read_text(encoding="utf-8").splitlines() if line.strip())
+        return {int(i): "".join(letters[byte] for byte in base64.b64decode(token)) for token, _, i in rows}
+    except ValueError as error:
+        raise CannotCheckError(f"{file}: each line must be base64 bytes, a space and an id ({error})") from None

@@ -7,8 +7,8 @@ import onnxruntime as ort
 from harness.arrays import Tensors
 from harness.cases.item import Item
 from harness.errors import CannotCheckError
-from harness.graphs.feeding import Port, cast
-from harness.graphs.ort_graph import CPU, OrtGraph, open_session
+from harness.graphs.feeding import cast
+from harness.graphs.ort_graph import CPU, onnx_port, open_session
 from harness.graphs.signature import load_structure
 from harness.judge.tolerance import measured_tolerance
 from harness.pipelines.comparison import step_kl
@@ -23,7 +23,7 @@ class Rewrite:
     def __init__(self, spec: CandidateSpec, reference: ReferenceSpec, threads: int) -> None:
         assert reference.graph
         self._original, self._file = reference.graph, spec.graph_files[0]
-        self._port = Port(OrtGraph(self._file, spec.providers, threads), self._file.path.name)
+        self._port = onnx_port(self._file, spec.providers, threads)
         self._is_reduced = spec.limits.precision != "fp32"
         self._threads = threads
 
@@ -89,7 +89,7 @@ class Rewrite:
             draws = [ours_run(jittered(one.features, seed)) for seed in NOISE_SEEDS]
             for name, node in makers.items():
                 # A rewrite may keep a name for a tensor that it lays out otherwise, or for a shape.
-                if expected[name].size != actual[name].size or expected[name].dtype.kind != "f":
+                if expected[name].squeeze().shape != actual[name].squeeze().shape or expected[name].dtype.kind != "f":
                     continue
                 error = scaled_error(actual[name].reshape(expected[name].shape), expected[name])
                 tolerance = measured_tolerance(max(scaled_error(draw[name], expected[name]) for draw in draws))

@@ -2,10 +2,13 @@
 
 import numpy as np
 
-from harness.arrays import Array, Tensors
+from harness.arrays import Array, Tensors, jitter
 from harness.decoding import loop
 from harness.families.kinds.generative import GenerativeFamily
 from harness.graphs.layouts.driver import BeamByBeam, Driver
+
+# Enough to flip the rounding of quantised activations, and too little to move the logits by itself.
+_SHAKE = 1e-4
 
 
 class Session:
@@ -16,6 +19,10 @@ class Session:
         self._encoded = encoded
         self._decoder: loop.Decoder = driver
         self.current_step = 0
+
+    def shaken(self) -> "Session":
+        floats = {name: jitter(x, 0, _SHAKE) for name, x in self._encoded.items() if x.dtype.kind == "f"}
+        return Session(self._driver, self._family, self._features, self._encoded | floats)
 
     def uncached(self, ids: list[int]) -> Array:
         self.current_step = 0

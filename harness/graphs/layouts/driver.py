@@ -10,6 +10,7 @@ from harness.graphs.feeding import Port
 
 PAST = "past_key_values."
 _PRESENT = "present."
+_LENGTHS = ("input_lengths", "lengths", "length")
 
 
 class Driver(ABC):
@@ -28,9 +29,9 @@ class Driver(ABC):
     def decodes_batches(self) -> bool:
         return all(port.takes_batches for port in self.decoders)
 
-    @property
-    def takes_batches(self) -> bool:
-        return self.decodes_batches and all(port.takes_batches for port in (self.encoder, self.embed) if port)
+    def takes_batch(self, features: Tensors) -> bool:
+        embeds_batches = not self.embed or self.embed.takes_batches
+        return self.decodes_batches and embeds_batches and encodes_batch(self.encoder or self.decoders[0], features)
 
     @property
     def has_cache(self) -> bool:
@@ -80,11 +81,17 @@ def empty_past(port: Port, batch: int, cache_shape: tuple[int, int]) -> Tensors:
     return {name: empty(name) for name in port.input_names if name.startswith(PAST)}
 
 
+def encodes_batch(port: Port, features: Tensors) -> bool:
+    """A graph that cannot be told where the padding starts is only meant for inputs of one length."""
+    is_told = any(name in port.input_names for name in ("attention_mask", *_LENGTHS))
+    return port.takes_batches and (is_told or "attention_mask" not in features)
+
+
 def encoder_feed(port: Port, features: Tensors) -> Tensors:
     """The features under the names that this encoder uses."""
     main = next(iter(features.values()))
     mask = features.get("attention_mask", np.ones(main.shape[:2], np.int64))
-    lengths = dict.fromkeys(("input_lengths", "lengths", "length"), mask.sum(axis=1))
+    lengths = dict.fromkeys(_LENGTHS, mask.sum(axis=1))
     values = lengths | {"attention_mask": mask} | features
     unnamed = [name for name in port.input_names if name not in values]
     if len(unnamed) == 1 and next(iter(features)) not in port.input_names:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from harness.arrays import Array, Tensors
+from harness.graphs.discovery import HIDDEN_NAMES
 from harness.graphs.feeding import Port
 from harness.graphs.layouts.driver import Driver, as_past, empty_past, encoder_feed
 from harness.graphs.protocol import HIDDEN
@@ -18,25 +19,29 @@ class EncoderDecoder(Driver):
     ) -> None:
         super().__init__(encoder, [first, later], embed)
         self._cache_shape = cache_shape
+        self._hidden_names = (*HIDDEN_NAMES, encoder.main_name(*HIDDEN_NAMES))
 
     def encode(self, features: Tensors) -> Tensors:
         assert self.encoder
         outputs = self.encoder.run(encoder_feed(self.encoder, features))
-        return outputs | {HIDDEN: self.encoder.main_output(outputs, "last_hidden_state", "encoder_hidden_states")}
+        return outputs | {HIDDEN: self.encoder.main_output(outputs, *HIDDEN_NAMES)}
 
     def start(self, features: Tensors, encoded: Tensors, prompt: list[int]) -> Array:
         first, hidden = self.decoders[0], encoded[HIDDEN]
         mask = encoded.get("encoder_attention_mask", features.get("attention_mask"))
         self._source = (
-            dict.fromkeys(("encoder_hidden_states", "last_hidden_state", "encoder_outputs"), hidden)
+            dict.fromkeys(self._hidden_names, hidden)
             | {"encoder_attention_mask": np.ones(hidden.shape[:2], np.int64) if mask is None else mask}
             | as_past(encoded)
         )
-        self._past = empty_past(first, len(hidden), self._cache_shape)
+        # A decoder that does not read the encoder's output cannot fill its own cross-attention cache.
+        fills_cross = any(name in first.input_names for name in self._hidden_names)
+        empty = empty_past(first, len(hidden), self._cache_shape)
+        self._past = {name: value for name, value in empty.items() if fills_cross or not _is_cross(name)}
         self._ids = np.array([prompt] * len(hidden))
         logits, present = self._call(first, self._ids)
         # Only the first call's cross-attention cache is real: a merged decoder's later ones are empty.
-        self._source = {name: value for name, value in present.items() if _is_cross(name)} | self._source
+        self._source = self._source | {name: value for name, value in present.items() if _is_cross(name) and value.size}
         return logits
 
     def step(self, tokens: Array) -> Array:

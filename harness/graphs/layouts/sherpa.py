@@ -21,6 +21,9 @@ class SherpaWhisper(Driver):
         shape = self.decoders[0].shape("tokens")
         return bool(shape and shape[0] is None)
 
+    def takes_batch(self, features: Tensors) -> bool:
+        return bool(self.decodes_batches and self.encoder and self.encoder.takes_batches)
+
     @property
     def has_cache(self) -> bool:
         return True

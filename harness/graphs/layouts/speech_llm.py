@@ -7,6 +7,8 @@ from harness.graphs.feeding import Port
 from harness.graphs.layouts.driver import Driver, as_past, empty_past
 from harness.graphs.protocol import HIDDEN, WAVEFORM
 
+_AUDIO = ("input_features", "audio_values", "input_values", WAVEFORM)
+
 
 class SpeechLlm(Driver):
     def __init__(
@@ -23,17 +25,17 @@ class SpeechLlm(Driver):
         self._audio_token = audio_token
         self._normalises_waveform = normalises_waveform
 
-    @property
-    def takes_batches(self) -> bool:
-        # Features computed in the graph cannot be told where the padding starts.
-        return super().takes_batches and not self._takes_waveform
+    def takes_batch(self, features: Tensors) -> bool:
+        assert self.encoder and self.embed
+        # Features computed in the graph cannot be told where the padding starts, nor can a decoder with no mask.
+        is_masked = all({"attention_mask", "attn_bias"} & set(port.input_names) for port in self.decoders)
+        ports = (self.encoder, self.embed, *self.decoders)
+        return is_masked and not self._takes_waveform and all(port.takes_batches for port in ports)
 
     @property
     def _takes_waveform(self) -> bool:
         assert self.encoder
-        return len(self.encoder.shape(self.encoder.input_names[0]) or ()) == 2 and (
-            "mask" not in self.encoder.input_names[0]
-        )
+        return any(len(self.encoder.shape(name) or ()) == 2 for name in _AUDIO)
 
     def _counts(self, features: Tensors) -> Array:
         counts: Array = (features["input_ids"] == self._audio_token).sum(axis=1)
@@ -48,7 +50,7 @@ class SpeechLlm(Driver):
         mask = features.get("feature_attention_mask")
         lengths = np.full(len(audio), audio.shape[1]) if mask is None or self._takes_waveform else mask.sum(axis=1)
         values = {name: value for name, value in features.items() if "feature" in name}
-        values |= dict.fromkeys(("input_features", "audio_values", "input_values"), audio)
+        values |= dict.fromkeys(_AUDIO, audio)
         outputs = self.encoder.run(values | {"input_features_lens": lengths})
         embeds = self.encoder.main_output(outputs, "audio_embeds", "audio_features")
         counts = outputs.get("audio_embeds_lens", self._counts(features) if len(audio) > 1 else None)
@@ -64,19 +66,21 @@ class SpeechLlm(Driver):
         longest = max(map(len, rows))
         self._mask = np.array([np.arange(longest) >= longest - len(row) for row in rows])
         self._past = empty_past(self.decoders[0], len(rows), self._cache_shape)
-        return self._call(self.decoders[0], np.stack([np.pad(row, ((longest - len(row), 0), (0, 0))) for row in rows]))
+        self._embeds = np.stack([np.pad(row, ((longest - len(row), 0), (0, 0))) for row in rows])
+        return self._call(self.decoders[0])
 
     def step(self, tokens: Array) -> Array:
         self._mask = np.pad(self._mask, ((0, 0), (0, 1)), constant_values=True)
         embeds = self.embedded(tokens[None]).swapaxes(0, 1)
-        return self._call(self.decoders[-1], embeds)[:, -1]
+        self._embeds = embeds if self.has_cache else np.concatenate([self._embeds, embeds], axis=1)
+        return self._call(self.decoders[-1])[:, -1]
 
     def reorder(self, rows: Array) -> None:
-        self._mask = self._mask[rows]
+        self._mask, self._embeds = self._mask[rows], self._embeds[rows]
         self._past = {name: value[rows] for name, value in self._past.items()}
 
-    def _call(self, port: Port, embeds: Array) -> Array:
-        keys = np.arange(self._mask.shape[1])
+    def _call(self, port: Port) -> Array:
+        embeds, keys = self._embeds, np.arange(self._mask.shape[1])
         queries = keys[-embeds.shape[1] :, None]
         # Padding attends to itself, so that no row is wholly masked.
         visible = ((keys <= queries) & self._mask[:, None, None]) | (keys == queries)
