@@ -12,11 +12,11 @@ if not os.environ.get("EQUIV_DEBUG"):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
 
+# Each worker turns it on again.
 gc.disable()
+import transformers.models.auto.tokenization_auto  # noqa: E402
+import transformers.tokenization_utils_tokenizers  # noqa: E402, F401
+
 import harness.engine.tasks  # noqa: E402
 import harness.pipelines.graphs  # noqa: E402
 import harness.pipelines.native  # noqa: E402, F401
-
-# The collector would otherwise walk, and so copy, all of the libraries' objects in every worker.
-gc.freeze()
-gc.enable()

@@ -92,7 +92,7 @@ class Runner:
                     self._tasks.trace, ready, self._profile, item, None if is_outside else native.passes(item.id)
                 )
                 jobs[item.id] = Job(Trace, keys.candidate("trace", spec, item), trace_run, self._timeout(spec, item.id))
-            with self._workers() as workers:
+            with self._workers(bool(ready.checkpoint)) as workers:
                 results = self._memo.compute(workers, spec.name, jobs)
             profile = results.pop(PROFILE, profile)
             collect(traces, results)

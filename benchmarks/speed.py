@@ -1,0 +1,156 @@
+"""The gate's time against a hand-written check, as ratios from one run.
+
+usage: python -m benchmarks.speed BASELINE INPUTS [--part targets|scale|others]
+
+BASELINE is run as `BASELINE MODEL ADAPTER ONNX_DIR MANIFEST`. INPUTS holds those last three for whisper-tiny, as
+adapter/, onnx/ and clips.jsonl.
+"""
+
+import argparse
+import shutil
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+import onnx
+import soundfile
+
+from benchmarks.process import (
+    EQUIV,
+    PYTEST,
+    Measured,
+    expect,
+    measure,
+    print_header,
+    print_row,
+    read_rows,
+    write_rows,
+    write_suite,
+)
+
+MODEL = "openai/whisper-tiny"
+REPOSITORY = Path(__file__).parents[1]
+FRONTS = {"equiv": (EQUIV, "--update"), "pytest": (PYTEST, "--equiv-update")}
+
+
+def edit_graphs(folder: Path, edit: Callable[[onnx.ModelProto], None]) -> None:
+    for file in folder.glob("*.onnx"):
+        model = onnx.load(file)
+        edit(model)
+        onnx.save(model, file)
+
+
+def new_bytes(model: onnx.ModelProto) -> None:
+    model.doc_string = uuid.uuid4().hex
+
+
+def wrong_weights(model: onnx.ModelProto) -> None:
+    tensor = next(tensor for tensor in model.graph.initializer if tensor.name.endswith("layer_norm.weight"))
+    tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) * 1.05, tensor.name))
+
+
+def cold(front: str, folder: Path, status: int = 0, watch_memory: bool = False) -> Measured:
+    command, update = FRONTS[front]
+    shutil.rmtree(folder / "cache", ignore_errors=True)
+    return expect(status, measure([*command, update], folder, folder / "cache", watch_memory))
+
+
+def targets(baseline: Path, inputs: Path, folder: Path) -> None:
+    shutil.copytree(inputs / "onnx", folder / "onnx")
+    write_suite(folder, model=MODEL, adapter=inputs / "adapter", onnx="onnx", clips=inputs / "clips.jsonl")
+    script = [sys.executable, baseline, MODEL, inputs / "adapter", inputs / "onnx", inputs / "clips.jsonl"]
+    by_hand = expect(0, measure(script, folder, folder)).seconds
+    print(f"The baseline takes {by_hand:.1f} s.\n")
+    print_header("Through", "Empty cache", "Only the ONNX files changed", "Nothing changed")
+    for front, (command, _) in FRONTS.items():
+        runs = [cold(front, folder)]
+        edit_graphs(folder / "onnx", new_bytes)
+        runs += [expect(0, measure(command, folder, folder / "cache")) for _ in range(2)]
+        print_row(front, *(f"{by_hand / run.seconds:.1f}x ({run.seconds:.1f} s)" for run in runs))
+
+
+def scale(inputs: Path, folder: Path) -> None:
+    rows, copies = read_rows(inputs / "clips.jsonl"), []
+    for number in range(10):
+        for row in rows:
+            # Cut differently, or the cache would compute each clip once.
+            samples, rate = soundfile.read(row["audio_filepath"], dtype="int16")
+            file = folder / f"{row['id']}-{number}.flac"
+            soundfile.write(file, samples[number * 16 :], rate)
+            copies.append({"audio_filepath": str(file), "text": row["text"], "language": row["language"]})
+    print_header("Clips", "Seconds", "Peak memory")
+    for count in (len(rows), len(copies)):
+        clips = write_rows(folder / "clips.jsonl", copies[:count])
+        write_suite(folder, model=MODEL, adapter=inputs / "adapter", onnx=inputs / "onnx", clips=clips)
+        run = cold("equiv", folder, watch_memory=True)
+        print_row(count, f"{run.seconds:.0f}", f"{run.peak_bytes / 1e9:.2f} GB")
+
+
+def encoder_adapter(folder: Path) -> Path:
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import WhisperForConditionalGeneration
+
+    torch.manual_seed(0)
+    config = LoraConfig(r=8, lora_alpha=16, target_modules=["q_proj", "v_proj"])
+    model = get_peft_model(WhisperForConditionalGeneration.from_pretrained(MODEL), config)
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.005)
+    model.save_pretrained(str(folder))
+    return folder
+
+
+def others(inputs: Path, folder: Path) -> None:
+    rows = read_rows(inputs / "clips.jsonl")
+    four, twelve = (write_rows(folder / f"{count}.jsonl", rows[::5][:count]) for count in (4, 12))
+    edit_graphs(shutil.copytree(inputs / "onnx", folder / "broken"), wrong_weights)
+    tiny = {"model": MODEL, "adapter": inputs / "adapter"}
+    clips = REPOSITORY / "clips"
+    suites: dict[str, dict[str, object]] = {
+        "4 clips": tiny | {"clips": four, "onnx": inputs / "onnx"},
+        "12 clips": tiny | {"clips": twelve, "onnx": inputs / "onnx"},
+        "12 clips, all failing": tiny | {"clips": twelve, "onnx": folder / "broken"},
+        "4 clips, adapter on the encoder, our export": {
+            "model": MODEL,
+            "adapter": encoder_adapter(folder / "lora"),
+            "clips": four,
+        },
+        "whisper-small, 4 clips, our export": {"model": "openai/whisper-small", "clips": four},
+        "Granite miniature, 12 clips, our export": {
+            "model": REPOSITORY / "models/granite-mini",
+            "clips": clips / "manifest.jsonl",
+        },
+        "t5-small, 4 beams, 12 texts, our export": {
+            "model": "google-t5/t5-small",
+            "clips": clips / "sentences.jsonl",
+            "generate": {"num_beams": 4},
+        },
+    }
+    print_header("Suite", *(f"{front}: {run}" for front in FRONTS for run in ("empty cache", "unchanged")))
+    for number, (name, table) in enumerate(suites.items()):
+        place, status, runs = folder / str(number), int("failing" in name), []
+        write_suite(place, **table)
+        for front, (command, _) in FRONTS.items():
+            runs += [cold(front, place, status), expect(status, measure(command, place, place / "cache"))]
+        print_row(name, *(f"{run.seconds:.1f} s" for run in runs))
+        shutil.rmtree(place)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("baseline", type=Path)
+    parser.add_argument("inputs", type=Path)
+    parser.add_argument("--part", choices=("targets", "scale", "others"), default="targets")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        if arguments.part == "targets":
+            targets(arguments.baseline.absolute(), arguments.inputs.absolute(), Path(scratch))
+        else:
+            {"scale": scale, "others": others}[arguments.part](arguments.inputs.absolute(), Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
