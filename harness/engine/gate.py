@@ -1,13 +1,14 @@
 """Checks one suite, from its config to its result. Both fronts call this."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from harness.config import Config, Suite
+from harness.config import Config, Suite, nearest
 from harness.engine import attachments, goldens
 from harness.engine.cache import Cache, open_cache
 from harness.engine.memo import Progress
@@ -83,10 +84,13 @@ def _check(
     suite, golden_file = config.suites[name], config.golden_path(name)
     golden = goldens.read_golden(golden_file) if golden_file else None
     whole = outline(config, name)
+    _require_known(filterfalse(is_probe, selection.cases), [case.id for case in whole.cases])
     pipelines = [
         p for p in whole.pipelines if p == whole.pipelines[0] or selection.pipelines is None or p in selection.pipelines
     ]
     plan = Planner(config, name, cache).plan(replace(whole, pipelines=pipelines))
+    if selection.all_cases:
+        attachments.prepare_previews(plan, cache, len(config.suites) * options.audio)
     evidence = _gather(plan, options, progress, selection, cache)
     brief = Brief(
         plan.cases,
@@ -99,8 +103,7 @@ def _check(
         golden,
     )
     result, findings = SuiteJudge(brief, evidence).judge()
-    if unknown := sorted(selection.cases - set(result.cases)):
-        raise CannotCheckError(f"--case: the suite has no case {unknown[0]!r}")
+    _require_known(selection.cases, result.cases)
     _describe(result, suite, plan, whole, selection, options)
     for finding in findings:
         finding.suite = name
@@ -115,6 +118,11 @@ def _check(
         if finding.case in result.cases and (saved := result.cases[finding.case].saved_input):
             finding.message += f"\nThe input is saved in the report's folder as {saved}."
     return Checked(result=result, findings=findings)
+
+
+def _require_known(wanted: Iterable[str], known: Collection[str]) -> None:
+    if unknown := sorted(set(wanted) - set(known)):
+        raise CannotCheckError(f"--case: the suite has no case {unknown[0]!r}{nearest(unknown[0], list(known))}")
 
 
 def _shards(plan: Plan, options: Options, selection: Selection) -> Iterator[Shard]:

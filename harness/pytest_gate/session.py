@@ -48,7 +48,7 @@ class GateSession:
         self._folder = Path(worker[_SHARED]) if worker else self._new_folder()
         self._checked: dict[str, Checked] = {}
         self._items: list[GateItem] = []
-        self._is_collected = self._is_interrupted = False
+        self._is_interrupted = False
         self._summary = Summary()
         config.pluginmanager.register(self._summary)
 
@@ -68,7 +68,6 @@ class GateSession:
         node.workerinput[_SHARED] = str(self._folder)
 
     def _collector(self, parent: pytest.Collector, path: Path) -> GateFile:
-        self._is_collected = True
         name = relative(path, self._pytest.rootpath)
         return GateFile.from_parent(parent, path=path, nodeid=name, tests=self._tests, checked=self._result)
 
@@ -79,7 +78,7 @@ class GateSession:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> None:
         # `testpaths` or `norecursedirs` can keep pytest from ever seeing the file, and it would exit 0.
-        if not self._is_collected:
+        if not any(isinstance(item, GateItem) for item in items):
             items.extend(session.genitems(self._collector(session, self._file)))
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
