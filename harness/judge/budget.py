@@ -26,8 +26,9 @@ BUDGETS: dict[Precision, Budget] = {
 }
 # Probes are unnatural inputs, on which rounding costs more than on speech.
 PROBE_ALLOWANCE = 10
-_TIMES_SHAPE_NOISE = 4
 RUN = 16
+"""Cached steps are judged so many at a time."""
+_SHORT_RUN = 4
 
 
 def steps_kl(trace: Trace) -> list[float]:
@@ -67,25 +68,31 @@ def overspent(clips: Sequence[Trace], precision: Precision) -> list[str]:
     return over
 
 
+def _rounding(noise: Sequence[float], first_error: float) -> float:
+    """How far rounding alone can part a cached step from the uncached pass.
+
+    Step 0 uses no cache. If it differs too, activations are scaled by the whole input, which parts them further.
+    """
+    usual = median(noise)
+    return 2 * usual + 6 * min(first_error, usual)
+
+
 def cache_tolerance(traces: Sequence[Trace], precision: Precision) -> float:
-    """Step 0 uses no cache, so its error shows what the input's shape alone does to this candidate's rounding."""
-    windows = [window for trace in traces for window in trace.windows if len(window.cache_errors) > 1]
-    noise = median([window.cache_errors[0] for window in windows] or [0.0])
-    return max(BUDGETS[precision].cache_error, _TIMES_SHAPE_NOISE * noise)
+    windows = [window for trace in traces for window in trace.windows if window.cache_noise]
+    usual = median([_rounding(window.cache_noise, window.cache_errors[0]) for window in windows] or [0.0])
+    return max(BUDGETS[precision].cache_error, usual)
 
 
 def miswired_step(trace: Trace, tolerance: float) -> int | None:
-    """The first step of a run of cached steps that depart from the uncached pass. One alone may be rounding."""
+    """The first of a run of cached steps that depart from the uncached pass. One alone may be rounding."""
     offset = 0
     for window in trace.windows:
-        later = window.cache_errors[1:]
-        for start in range(len(later)):
-            if (
-                later[start] > tolerance
-                and median(later[start : start + 16]) > tolerance
-                and (start == 0 or len(later) - start > 3)
-            ):
-                return offset + start + 1
+        errors = window.cache_errors
+        for start in range(1, len(errors))[: max(len(errors) - _SHORT_RUN, 1)]:
+            run = slice(start, start + RUN)
+            rounding = _rounding(window.cache_noise[run], errors[0]) * (2 if len(errors[run]) < _SHORT_RUN else 1)
+            if min(errors[start], median(errors[run])) > max(tolerance, rounding):
+                return offset + start
         offset += len(window.errors)
     return None
 

@@ -10,13 +10,16 @@ from harness.errors import CannotCheckError
 from harness.graphs.feeding import cast
 from harness.graphs.ort_graph import CPU, onnx_port, open_session
 from harness.graphs.signature import load_structure
-from harness.judge.tolerance import measured_tolerance
+from harness.judge.tolerance import TIMES_NOISE
 from harness.pipelines.comparison import step_kl
 from harness.pipelines.lone_graph import jittered, pair, scaled_error, top_labels
 from harness.pipelines.protocols import NOISE_SEEDS, Pass, describe
 from harness.results import Choice, Divergence
 from harness.specs import CandidateSpec, GraphFile, ReferenceSpec
 from harness.trace import CandidateProfile, Crash, Location, Trace, Window
+
+# Below the floor for outputs: a logarithm can make much of a small error in a spectrum.
+_INNER_FLOOR = 1e-4
 
 
 class Rewrite:
@@ -26,10 +29,11 @@ class Rewrite:
         self._port = onnx_port(self._file, spec.providers, threads)
         self._is_reduced = spec.limits.precision != "fp32"
         self._threads = threads
+        self._lacks_outputs = len(self._file.outputs) < len(self._original.outputs)
 
     def profile(self, tensors: Tensors) -> CandidateProfile:
         profile = CandidateProfile()
-        if len(self._file.outputs) < len(self._original.outputs):
+        if self._lacks_outputs:
             profile.differences["graph"] = (
                 f"the graph gives {list(self._file.outputs)}, and the original {list(self._original.outputs)}"
             )
@@ -38,6 +42,8 @@ class Rewrite:
     def run(self, item: Item, passes: list[Pass]) -> Trace:
         if item.probe and len(item.probe.passes[0]) > 1 and not self._port.takes_batches:
             return Trace(not_applicable="the graph declares no batch axis")
+        if self._lacks_outputs:
+            return Trace(not_applicable="an output is missing")
         trace = Trace()
         for one in passes:
             try:
@@ -92,7 +98,9 @@ class Rewrite:
                 if expected[name].squeeze().shape != actual[name].squeeze().shape or expected[name].dtype.kind != "f":
                     continue
                 error = scaled_error(actual[name].reshape(expected[name].shape), expected[name])
-                tolerance = measured_tolerance(max(scaled_error(draw[name], expected[name]) for draw in draws))
+                tolerance = max(
+                    _INNER_FLOOR, *(TIMES_NOISE * scaled_error(draw[name], expected[name]) for draw in draws)
+                )
                 if error > tolerance:
                     return Location(
                         first_tensor=f"{name!r} (from {node.op_type}): error {error:.2g} (tolerance {tolerance:.2g})"

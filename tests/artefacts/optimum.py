@@ -30,6 +30,10 @@ def optimum_export(model: str | Path, task: str, *flags: str) -> Path:
     return folder
 
 
+def optimum_whisper() -> Path:
+    return optimum_export("openai/whisper-tiny", "automatic-speech-recognition-with-past")
+
+
 def _python() -> Path:
     binary = Path("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if ready := os.environ.get("OPTIMUM_VENV"):

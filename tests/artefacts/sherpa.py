@@ -1,0 +1,95 @@
+"""Whisper in sherpa-onnx's layout, built from the description of its graphs."""
+
+import base64
+
+import onnx
+import torch
+from transformers import AutoTokenizer, WhisperForConditionalGeneration
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from tests.artefacts.hand_made import Part
+from tests.artefacts.surgery import edit_graph
+
+_CROSS = ["n_layer_cross_k", "n_layer_cross_v"]
+_CACHES = ["n_layer_self_k_cache", "n_layer_self_v_cache"]
+
+
+def _attend(attention, states, keys, values, bias=0.0):
+    query, key, value = (
+        rows.reshape(rows.shape[0], -1, attention.num_heads, attention.head_dim).transpose(1, 2)
+        for rows in (attention.q_proj(states), keys, values)
+    )
+    weights = (query @ key.transpose(2, 3) * attention.scaling + bias).softmax(-1)
+    return attention.out_proj((weights @ value).transpose(1, 2).flatten(2))
+
+
+def sherpa_whisper(name, folder):
+    model = WhisperForConditionalGeneration.from_pretrained(name, attn_implementation="eager").requires_grad_(False)
+    config, decoder = model.config, model.model.decoder
+
+    def encode(mel):
+        hidden = model.model.encoder(mel).last_hidden_state
+        attentions = [layer.encoder_attn for layer in decoder.layers]
+        return torch.stack([a.k_proj(hidden) for a in attentions]), torch.stack([a.v_proj(hidden) for a in attentions])
+
+    def decode(tokens, self_k, self_v, cross_k, cross_v, offset):
+        positions = offset + torch.arange(tokens.shape[1])
+        slots = torch.arange(config.max_target_positions)
+        writes = (slots[:, None] == positions).float()
+        bias = (slots > positions[:, None]).float() * -1e9
+        states, keys, values = decoder.embed_tokens(tokens) + decoder.embed_positions.weight[positions], [], []
+        for i, layer in enumerate(decoder.layers):
+            normed = layer.self_attn_layer_norm(states)
+            keys.append(self_k[i] + writes @ layer.self_attn.k_proj(normed))
+            values.append(self_v[i] + writes @ layer.self_attn.v_proj(normed))
+            states = states + _attend(layer.self_attn, normed, keys[i], values[i], bias)
+            states = states + _attend(layer.encoder_attn, layer.encoder_attn_layer_norm(states), cross_k[i], cross_v[i])
+            states = states + layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(states))))
+        return model.proj_out(decoder.layer_norm(states)), torch.stack(keys), torch.stack(values)
+
+    def export(part, compute, inputs, outputs):
+        axes = {key: {1 if "layer" in key else 0: "batch"} for key in inputs if key != "offset"}
+        axes |= {"tokens": {0: "batch", 1: "tokens"}} if "tokens" in inputs else {}
+        names = {"input_names": list(inputs), "output_names": outputs, "dynamic_axes": axes}
+        torch.onnx.export(
+            Part(model, compute), tuple(inputs.values()), folder / f"tiny-{part}.onnx", dynamo=False, **names
+        )
+
+    def per_layer(length):
+        return torch.zeros(config.decoder_layers, 1, length, config.d_model)
+
+    folder.mkdir(exist_ok=True)
+    export("encoder", encode, {"mel": torch.zeros(1, config.num_mel_bins, 3000)}, _CROSS)
+    inputs = {"tokens": torch.ones(1, 3, dtype=torch.long)}
+    inputs |= {f"in_{cache}": per_layer(config.max_target_positions) for cache in _CACHES}
+    inputs |= {cross: per_layer(config.max_source_positions) for cross in _CROSS} | {"offset": torch.tensor([0])}
+    export("decoder", decode, inputs, ["logits", *(f"out_{cache}" for cache in _CACHES)])
+    edit_graph(folder / "tiny-encoder.onnx", metadata(**_ids(model.generation_config)))
+    _write_tokens(AutoTokenizer.from_pretrained(name), folder / "tiny-tokens.txt")
+    return folder
+
+
+def metadata(**entries):
+    def change(model):
+        known = {entry.key: entry.value for entry in model.metadata_props}
+        onnx.helper.set_model_props(model, known | {key: str(value) for key, value in entries.items()})
+
+    return change
+
+
+def _ids(generation):
+    return generation.task_to_id | {
+        "sot": generation.decoder_start_token_id,
+        "eot": generation.eos_token_id,
+        "no_timestamps": generation.no_timestamps_token_id,
+        "is_multilingual": 1,
+        "all_language_codes": ",".join(token.strip("<|>") for token in generation.lang_to_id),
+        "all_language_tokens": ",".join(map(str, generation.lang_to_id.values())),
+    }
+
+
+def _write_tokens(tokenizer, file):
+    byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    tokens = tokenizer.convert_ids_to_tokens(range(tokenizer.eos_token_id))
+    encoded = (base64.b64encode(bytes(map(byte_of.get, token))).decode() or "=" for token in tokens)
+    file.write_text("".join(f"{token} {number}\n" for number, token in enumerate(encoded)))
