@@ -31,6 +31,14 @@ def relative_error(actual: Array, expected: Array) -> float:
     return float(absolute_error(actual, expected).max(initial=0.0)) / (peak(expected) or 1.0)
 
 
+def scale_between(actual: Array, expected: Array) -> float | None:
+    """The factor that turns `expected` into `actual`, if one accounts for nearly all of their difference."""
+    if actual.shape != expected.shape or not expected.any() or not np.isfinite(actual).all():
+        return None
+    ratio = float(np.vdot(actual, expected) / np.vdot(expected, expected))
+    return ratio if np.linalg.norm(actual - ratio * expected) < 0.2 * np.linalg.norm(actual - expected) else None
+
+
 def jitter(array: Array, seed: int, share: float = 1.2e-7) -> Array:
     """The array with each value moved by about that share of itself: by default, its last bit."""
     wobble = np.random.default_rng(seed).standard_normal(array.shape)

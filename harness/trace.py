@@ -24,12 +24,16 @@ class Window(Record):
 
     prompt: list[int] = []
     tokens: list[int] = []
+    pieces: list[str] = []
+    """Each token as text."""
     stop: Stop = "end"
     text: str = ""
     audio_tokens: int | None = None
     ties: list[Tie] = []
     errors: list[float] = []
     """The largest absolute logit error of each step, along `native`'s tokens."""
+    pattern: str | None = None
+    """What the errors have in common, if they are no more than a scale or a bias."""
     stage_errors: dict[Stage, float] = {}
     """Of `features` and `encoder`, as a share of the reference's largest value."""
     divergence: Divergence | None = None
@@ -56,7 +60,7 @@ class Noise(Record):
 
 
 class Lint(Record):
-    lines: list[str]
+    lines: dict[Stage, list[str]]
 
 
 class Trace(Record):
@@ -87,7 +91,7 @@ class Trace(Record):
 
 
 class Signal(Record):
-    kind: Literal["speech", "reversed", "silence", "noise", "onset"]
+    kind: Literal["speech", "reversed", "silence", "noise", "onset", "faint"]
     length: int
     """In samples, or in words for a text model."""
 
@@ -131,7 +135,8 @@ class CandidateProfile(Record):
     differences: dict[Stage, str] = {}
     """Found by comparing its files whole, without any case."""
     embed_differs: bool = False
-    hints: list[str] = []
+    hints: dict[Stage, list[str]] = {}
+    """What its files suggest, should that stage fail."""
     not_checked: list[str] = []
     crash: Crash | None = None
 
@@ -149,7 +154,7 @@ class PipelineTraces(Record):
     traces: dict[str, Trace] = {}
     profile: CandidateProfile = CandidateProfile()
     locations: dict[str, Location] = {}
-    lint: list[str] = []
+    lint: dict[Stage, list[str]] = {}
     error: str | None = None
     """Why the pipeline could not be checked."""
     computed: int = 0

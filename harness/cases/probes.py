@@ -8,6 +8,7 @@ from harness.arrays import Array, Source
 from harness.trace import Probe, Signal
 
 _PREFIX = "probe:"
+REPEAT = f"{_PREFIX}repeat"
 
 
 def _probe(name: str, description: str, *passes: list[Signal], steps: int | None = 3) -> Probe:
@@ -29,7 +30,7 @@ def _at_boundaries(boundaries: dict[str, list[int]], unit: str) -> list[Probe]:
 def _of_state(length: int, shorter: int) -> list[Probe]:
     first, other = _speech(length), Signal(kind="reversed", length=shorter)
     return [
-        _probe("repeat", "one input, another, then the first again", [first], [other], [first]),
+        Probe(id=REPEAT, description="one input, another, then the first again", passes=[[first], [other], [first]]),
         _probe("batch", "a padded batch of two inputs of unequal length", [first, other]),
     ]
 
@@ -42,6 +43,7 @@ def audio_probes(
         _probe("silence", "digital silence", [Signal(kind="silence", length=2 * rate)]),
         _probe("noise", "white noise", [Signal(kind="noise", length=2 * rate)]),
         _probe("onset", "loud from the first sample to the last", [Signal(kind="onset", length=2 * rate)]),
+        _probe("faint", "speech 50 dB down, near any floor or epsilon", [Signal(kind="faint", length=2 * rate)]),
         _probe("shortest", f"{shortest} samples, the least that the reference accepts", [_speech(shortest)]),
         *_at_boundaries(boundaries, "samples"),
         _probe("10s", "10 s of speech", [_speech(10 * rate)]),
@@ -93,7 +95,7 @@ def _samples(signal: Signal, seed: Array) -> Array:
             samples = np.clip(np.roll(seed, -loudest) * 4 / (abs(seed[loudest]) or 1), -1, 1)
         case "reversed":
             samples = np.roll(seed, -loudest)[::-1]
-        case "speech":
+        case "speech" | "faint":
             # A very short probe taken from the clip's start would be silence.
-            samples = np.roll(seed, signal.length // 2 - loudest)
+            samples = np.roll(seed, signal.length // 2 - loudest) * (1 if signal.kind == "speech" else 0.003)
     return np.resize(samples, signal.length).astype(np.float32)

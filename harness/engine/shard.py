@@ -126,11 +126,8 @@ class Runner:
             traces.locations = self._memo.get(workers, f"locating the fault in {spec.name}", jobs)
             if lints:
                 job = Job(Lint, keys.candidate("lint", spec), partial(self._tasks.lint, ready, weights))
-                traces.lint = [
-                    line
-                    for lint in self._memo.get(workers, f"linting {spec.name}", {PROFILE: job}).values()
-                    for line in lint.lines
-                ]
+                for lint in self._memo.get(workers, f"linting {spec.name}", {PROFILE: job}).values():
+                    traces.lint = lint.lines
 
 
 def run_shard(shard: Shard, cache: Cache, workers: int | None, progress: Progress) -> Evidence:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import safetensors.numpy
 
-from harness.arrays import Array, Tensors
+from harness.arrays import Tensors
 from harness.cases.case import Case
 from harness.cases.item import Item
 from harness.engine.cache import Cache
@@ -124,17 +124,7 @@ class Tasks:
 
     def lint(self, spec: CandidateSpec, weights_name: str | None) -> Lint:
         from harness.graphs.lint import lint
-        from harness.pipelines.weights import FINGERPRINTS, fingerprint
+        from harness.pipelines.weights import FINGERPRINTS
 
         known = self._load(weights_name)[FINGERPRINTS] if weights_name else None
-
-        def has_twin(values: Array) -> bool:
-            assert known is not None
-            return bool(np.isclose(known, fingerprint(values), rtol=1e-6, atol=0).all(axis=1).any())
-
-        declared = spec.limits.precision != "fp32"
-        return Lint(
-            lines=[
-                line for file in spec.graph_files for line in lint(file, has_twin if weights_name else None, declared)
-            ]
-        )
+        return Lint(lines=lint(spec.graph_files, known, spec.limits.precision != "fp32"))

@@ -51,7 +51,11 @@ class Port:
     def run(self, values: Tensors) -> Tensors:
         if unknown := [name for name in self.input_names if name not in values]:
             raise UnknownInputError(f"nothing is known to feed {', '.join(unknown)} of {self.label}")
-        return self.graph.run({name: cast(values[name], self.specs.get(name)) for name in self.input_names})
+        try:
+            return self.graph.run({name: cast(values[name], self.specs.get(name)) for name in self.input_names})
+        except Exception as error:
+            error.add_note(self.label)
+            raise
 
     def main_name(self, *usual_names: str) -> str:
         return next((name for name in usual_names if name in self.output_names), self.output_names[0])

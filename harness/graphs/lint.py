@@ -1,39 +1,66 @@
 """What can be seen in an ONNX file without running it. It explains a failure, and never causes one."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx
 
 from harness.arrays import Array
+from harness.graphs.discovery import role_of
 from harness.graphs.signature import load_structure, walk
+from harness.results import Stage
 from harness.specs import GraphFile
+from harness.wording import names
 
 _QUANTISED = ("MatMulNBits", "MatMulInteger", "ConvInteger", "DequantizeLinear", "MatMulBnb4", "QLinear", "Quantize")
 _HALF: dict[int, str] = {onnx.TensorProto.FLOAT16: "fp16", onnx.TensorProto.BFLOAT16: "bf16"}
 _SEQUENCES = ("input_ids", "decoder_input_ids", "inputs_embeds", "input_values", "tokens", "attention_mask")
 _SMALLEST_WEIGHT = 16
+_DECODER: tuple[Stage, ...] = ("prefill", "step")
+_STAGES: dict[str, tuple[Stage, ...]] = {"encoder": ("encoder",), "embed": ("embed",), "whole": ("encoder", *_DECODER)}
 
 
-def lint(file: GraphFile, has_twin: Callable[[Array], bool] | None, precision_declared: bool) -> list[str]:
+def fingerprint(values: Array) -> tuple[float, float, float]:
+    """Unchanged by transposing or reshaping, as exporters do."""
+    flat = np.abs(values.reshape(-1))
+    return flat.size, float(flat.sum(dtype=np.float64)), float(flat.max(initial=0))
+
+
+def rounded_to(values: Array) -> str | None:
+    """The 16-bit type that these float32 values have been through."""
+    low_bits = int(np.bitwise_or.reduce(np.ascontiguousarray(values).view(np.uint32), axis=None))
+    return "bf16" if not low_bits & 0xFFFF else "fp16" if not low_bits & 0x1FFF else None
+
+
+def lint(files: Sequence[GraphFile], weights: Array | None, precision_declared: bool) -> dict[Stage, list[str]]:
+    """By the stage that each file runs in. `weights` holds the fingerprints of the checkpoint's tensors."""
+    lines: dict[Stage, list[str]] = {}
+    for file in files:
+        facts = [f"{file.path.name} {fact}." for fact in _facts(file, weights, precision_declared)]
+        for stage in ("graph", *_STAGES.get(role_of(file.inputs, file.outputs, file.path.name), _DECODER)):
+            lines.setdefault(stage, []).extend(facts)
+    return lines
+
+
+def _facts(file: GraphFile, weights: Array | None, precision_declared: bool) -> Iterator[str]:
     graphs = list(walk(load_structure(file.path).graph))
     nodes = [node for graph in graphs for node in graph.node]
     tensors = [tensor for graph in graphs for tensor in graph.initializer if np.prod(tensor.dims) >= _SMALLEST_WEIGHT]
-    seen = []
-    if not precision_declared and (held := _reduced_precision(nodes, tensors)):
-        seen.append(f"holds {held}. If that is meant, declare it with `precision`")
+    strays = {} if weights is None else _strays(file, nodes, tensors, weights)
+    held = _reduced_precision(nodes, tensors)
+    roundings = {rounding for rounding in strays.values() if rounding}
+    if not held and sum(map(bool, strays.values())) > max(len(strays) / 2, 1):
+        held = f"weights that were rounded to {max(roundings)}"
+    if held and not precision_declared:
+        yield f"holds {held}. If that is meant, declare it with `precision`"
     read = {name for node in nodes for name in node.input} | {out.name for graph in graphs for out in graph.output}
     if unused := [name for name in file.inputs if name not in read]:
-        seen.append(f"never reads its inputs {_some(unused)}")
+        yield f"never reads its inputs {names(unused)}"
     if frozen := _frozen_axes(file):
-        seen.append(f"has a fixed length in {_some(frozen)}")
-    if has_twin and (strays := _strays(file, nodes, tensors, has_twin)):
-        seen.append(f"has {len(strays)} initializers with no twin among the checkpoint's weights: {_some(strays)}")
-    return [f"{file.path.name} {fact}." for fact in seen]
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")
+        yield f"has a fixed length in {names(frozen)}"
+    # The scales of quantised weights have no twin, and mean nothing.
+    if strays and not held:
+        yield f"has initializers with no twin among the checkpoint's weights: {names(list(strays))}"
 
 
 def _reduced_precision(nodes: list[onnx.NodeProto], tensors: list[onnx.TensorProto]) -> str:
@@ -41,17 +68,16 @@ def _reduced_precision(nodes: list[onnx.NodeProto], tensors: list[onnx.TensorPro
     for node in nodes:
         if any(mark in node.op_type for mark in _QUANTISED):
             bits = next((attribute.i for attribute in node.attribute if attribute.name == "bits"), 8)
-            held.add(f"int{4 if 'Bnb4' in node.op_type else bits} quantised weights ({node.op_type})")
-    return ", ".join(sorted(held))
+            held.add(f"int{4 if 'Bnb4' in node.op_type else bits} quantised weights")
+    return " and ".join(sorted(held))
 
 
 def _frozen_axes(file: GraphFile) -> list[str]:
     has_past = any(name.startswith("past_key_values") for name in file.inputs)
     frozen = []
     for name, spec in file.inputs.items():
-        axis = (
-            2 if name.startswith("past_key_values") and ".encoder." not in name else 1 if name in _SEQUENCES else None
-        )
+        is_own_cache = name.startswith("past_key_values") and ".encoder." not in name
+        axis = 2 if is_own_cache else 1 if name in _SEQUENCES else None
         size = spec.shape[axis] if axis and spec.shape and len(spec.shape) > axis else None
         if size and not (size == 1 and axis == 1 and has_past):
             frozen.append(f"{name} ({size})")
@@ -59,17 +85,20 @@ def _frozen_axes(file: GraphFile) -> list[str]:
 
 
 def _strays(
-    file: GraphFile, nodes: list[onnx.NodeProto], tensors: list[onnx.TensorProto], has_twin: Callable[[Array], bool]
-) -> list[str]:
+    file: GraphFile, nodes: list[onnx.NodeProto], tensors: list[onnx.TensorProto], weights: Array
+) -> dict[str, str | None]:
+    """The initializers that are not in the checkpoint, and what each was rounded to."""
     readers = {name: node.name for node in nodes for name in node.input}
-    strays = []
+    strays = {}
     for tensor in tensors:
-        if tensor.data_type == onnx.TensorProto.FLOAT:
-            # On a copy, so that weights read from a sidecar do not pile up in memory.
-            values = onnx.numpy_helper.to_array(
-                onnx.TensorProto.FromString(tensor.SerializeToString()), str(file.path.parent)
-            )
-            if values.min() != values.max() and not has_twin(values):
-                is_named = "weight" in tensor.name or "bias" in tensor.name or not readers.get(tensor.name)
-                strays.append(tensor.name if is_named else f"{tensor.name} (in {readers[tensor.name]})")
+        if tensor.data_type != onnx.TensorProto.FLOAT:
+            continue
+        # On a copy, so that weights read from a sidecar do not pile up in memory.
+        copy = onnx.TensorProto.FromString(tensor.SerializeToString())
+        values = onnx.numpy_helper.to_array(copy, str(file.path.parent))
+        is_named = "weight" in tensor.name or "bias" in tensor.name
+        is_filler = not is_named and values.min() == values.max()
+        if not is_filler and not np.isclose(weights, fingerprint(values), rtol=1e-6, atol=0).all(axis=1).any():
+            reader = None if is_named else readers.get(tensor.name)
+            strays[f"{tensor.name} (in {reader})" if reader else tensor.name] = rounded_to(values)
     return strays

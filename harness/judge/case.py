@@ -1,27 +1,25 @@
 """One candidate's trace against `native`'s."""
 
 import math
-from dataclasses import dataclass, field
 
+from harness.cases.probes import REPEAT
 from harness.judge import budget
-from harness.judge.causes import HEADLINES, USUAL_CAUSES, locate
+from harness.judge.causes import HEADLINES, KEEPS_STATE, Locator, default_stage, repeat_shift
 from harness.judge.conduct import prompt_difference
-from harness.judge.follow_up import manner
-from harness.judge.tolerance import CEILING, TIMES_NOISE, first_bad_step, is_probe, tolerance_of, window_of
+from harness.judge.symptom import Symptom
+from harness.judge.tolerance import CEILING, TIMES_NOISE, first_bad_step, is_probe, window_of
 from harness.results import NATIVE, Divergence, Stage
 from harness.specs import CandidateSpec
-from harness.trace import Evidence, Location, Trace
+from harness.trace import Evidence, Trace
 
-
-@dataclass
-class Symptom:
-    stage: Stage
-    headline: str
-    details: list[str] = field(default_factory=list)
-    step: int | None = None
-    advice: str = ""
-    tie: bool = False
-    is_numeric: bool = False
+_CRASHES: dict[Stage, str] = {
+    "weights": "its checkpoint does not load",
+    "features": "it crashed while preparing the model's input",
+    "encoder": "it crashed in the encoder",
+    "embed": "it crashed in the embedding graph",
+    "prefill": "it crashed in the decoder's first call",
+    "step": "it crashed in the decoder's cached step",
+}
 
 
 def first_divergence(trace: Trace) -> Divergence | None:
@@ -34,25 +32,21 @@ def first_divergence(trace: Trace) -> Divergence | None:
 
 
 class CaseJudge:
-    def __init__(self, evidence: Evidence, spec: CandidateSpec) -> None:
+    def __init__(self, evidence: Evidence, spec: CandidateSpec, locator: Locator) -> None:
         self._evidence, self._spec = evidence, spec
         self._run = evidence.pipelines[spec.name]
         self._precision = spec.limits.precision
-        self._manners = {case: manner(evidence, spec, case, trace) for case, trace in self._run.traces.items()}
+        self._locator = locator
         if self._precision != "fp32":
             self._cache_tolerance = budget.cache_tolerance(list(self._run.traces.values()), self._precision)
 
-    def tolerance(self, case: str) -> float:
-        return tolerance_of(self._evidence, self._spec.limits, case, self._run.traces[case])
-
-    def is_drowned_in_noise(self, case: str) -> bool:
-        """It is over the ceiling, and so is the reference's own noise."""
-        wanted = TIMES_NOISE * self._evidence.noise.get(case, 0.0)
-        return (
-            not self._spec.limits.tolerance
-            and self._precision == "fp32"
-            and CEILING < self._run.traces[case].error <= wanted
-        )
+    def drowning_noise(self, case: str) -> str | None:
+        """Set if the case is over the ceiling, and so is the reference's own noise."""
+        noise = self._evidence.noise.get(case, 0.0)
+        is_measured = self._precision == "fp32" and not self._spec.limits.tolerance
+        if is_measured and CEILING < self._run.traces[case].error <= TIMES_NOISE * noise:
+            return f"native's logits move by {noise:.2g} when its input's last bit does"
+        return None
 
     def symptom(self, case: str) -> Symptom | None:
         trace, native = self._run.traces[case], self._evidence.pipelines[NATIVE].traces[case]
@@ -60,11 +54,14 @@ class CaseJudge:
             return None
         if trace.crash:
             return self._crash(case, trace)
+        if noise := self.drowning_noise(case):
+            advice = "Set `tolerance` to judge anyway."
+            return Symptom("reference", "the reference is too noisy to judge by", [noise], advice=advice)
         if self._spec.kind == "outside":
             differs = self._precision == "fp32" and trace.text != native.text
             return Symptom("text", "its text differs from native's") if differs else None
-        if self._manners[case]:
-            return self._numbers(case, trace)
+        if self._locator.manners[case]:
+            return self._numbers(case, trace, native)
         for ours, theirs in zip(trace.windows, native.windows, strict=True):
             if ours.prompt != theirs.prompt:
                 return Symptom(
@@ -74,68 +71,43 @@ class CaseJudge:
             return self._reduced(case, trace, native)
         return None if is_probe(case) else self._transcript(case, trace, native)
 
-    def _located(self, case: str) -> tuple[str, Location]:
-        """The case that stands for this one: itself, or one that fails in the same manner."""
-        locations = self._run.locations
-        alike = [other for other in sorted(locations) if self._manners[other] == self._manners[case]]
-        other = case if case in locations or not alike else alike[0]
-        return other, locations.get(other, Location())
-
-    def stage(self, case: str) -> Stage:
-        if self._spec.kind == "rewrite":
-            return "graph"
-        other, location = self._located(case)
-        if self._evidence.reference.is_single_pass:
-            is_input = (
-                locate(self._run.traces[other], location, self.tolerance(other), self._precision, False) == "features"
-            )
-            return "features" if is_input else "encoder"
-        return locate(
-            self._run.traces[other], location, self.tolerance(other), self._precision, self._run.profile.embed_differs
-        )
-
-    def _advice(self, stage: Stage, trace: Trace) -> str:
-        graphs = (trace.windows[-1].source if trace.windows else None) or "the decoder"
-        return USUAL_CAUSES.get(stage, "").format(
-            decoder=graphs.rpartition(" and ")[2] if stage == "step" else graphs.partition(" and ")[0]
-        )
-
     def _crash(self, case: str, trace: Trace) -> Symptom:
         assert trace.crash
         crash, kind = trace.crash, self._spec.kind
         if not crash.stage or kind == "outside":
             return Symptom(default_stage(self._spec), "it crashed", [crash.message])
-        stage = self.stage(case)
-        headline = (
-            f"it crashed in {HEADLINES[stage]}"
-            if stage in ("prefill", "step")
-            else f"it crashed, because of {HEADLINES[stage]}"
-        )
+        stage = self._locator.stage(case)
+        headline = _CRASHES.get(stage, "it crashed")
+        if stage != crash.stage:
+            headline = f"it crashed, because {HEADLINES[stage]} differs from native"
         return Symptom(stage, headline, [crash.message], crash.step, is_numeric=True)
 
-    def _numbers(self, case: str, trace: Trace) -> Symptom:
-        tolerance = self.tolerance(case)
+    def _numbers(self, case: str, trace: Trace, native: Trace) -> Symptom:
+        tolerance = self._locator.tolerance(case)
         step = first_bad_step(trace, tolerance if self._precision == "fp32" else 1e30)
         assert step is not None
-        stage, error = self.stage(case), trace.errors[step]
-        size = (
-            "NaN, infinity or another shape" if math.isinf(error) else f"error {error:.2g} (tolerance {tolerance:.2g})"
-        )
+        stage, error = self._locator.stage(case), trace.errors[step]
+        index, within = window_of(trace, step)
+        size = f"error {error:.2g} (tolerance {tolerance:.2g})"
         if stage == "graph":
-            index, output = window_of(trace, step)
-            name = (trace.windows[index].source or "").split(", ")[output]
-            tensor = self._located(case)[1].first_tensor
+            name = (trace.windows[index].source or "").split(", ")[within]
+            tensor = self._locator.located(case)[1].first_tensor
             headline = f"the first tensor that differs is {tensor}" if tensor else f"the output {name!r} differs"
+            size = "NaN, infinity or another shape" if math.isinf(error) else size
             return Symptom(stage, headline, [f"output {name!r}: {size}"], is_numeric=True)
         unit = "frame" if self._evidence.reference.is_single_pass else "step"
-        detail = f"{unit} {step} of {len(trace.errors)}: {'logits hold' if math.isinf(error) else 'logit'} {size}"
-        if trace.error > 1.05 * error:
-            detail += f", at most {trace.error:.2g}"
-        details = [detail + ("; encoder and prefill agree" if stage == "step" else "")]
+        before = native.windows[index].pieces[within - 1 : within]
+        detail = f"{unit} {step} of {len(trace.errors)}{''.join(f', after {piece!r}' for piece in before)}: "
+        detail += "the logits hold NaN or infinity" if math.isinf(error) else f"logit {size}"
+        if trace.error > 2 * error:
+            detail += f", later up to {trace.error:.2g}"
+        details = [detail + "; encoder and prefill agree" * (stage == "step")]
+        if pattern := trace.windows[index].pattern:
+            details.append(pattern)
         if flip := first_divergence(trace):
             details.append(f"the tokens part at {unit} {flip.step}, after {flip.after[-40:]!r}")
         headline = f"{HEADLINES[stage]} differs from native"
-        return Symptom(stage, headline, details, step, self._advice(stage, trace), is_numeric=True)
+        return Symptom(stage, headline, details, step, self._locator.advice(stage, trace), is_numeric=True)
 
     def _reduced(self, case: str, trace: Trace, native: Trace) -> Symptom | None:
         if (step := budget.miswired_step(trace, self._cache_tolerance)) is not None:
@@ -147,8 +119,13 @@ class CaseJudge:
                 "the cached step differs from its own uncached pass",
                 [detail],
                 step,
-                self._advice("step", trace),
+                self._locator.advice("step", trace),
             )
+        if case == REPEAT and (moved := repeat_shift(self._run.traces)) > self._cache_tolerance:
+            detail = f"its logits move by {moved:.2g} (tolerance {self._cache_tolerance:.2g})"
+            first, last = (trace.windows[end].stage_errors.get("encoder") for end in (0, -1))
+            is_decoder = first == last and not self._evidence.reference.is_single_pass
+            return Symptom("prefill" if is_decoder else "encoder", "it is not repeatable", [detail], advice=KEEPS_STATE)
         if not is_probe(case):
             problem = budget.derailed(trace, native)
             return Symptom("step", problem) if problem else None
@@ -156,7 +133,7 @@ class CaseJudge:
         if (kl := budget.mean_kl([trace])) > limit:
             detail = f"KL divergence {kl:.2g} (budget for a probe {limit:.2g})"
             return Symptom(
-                self.stage(case),
+                self._locator.stage(case),
                 f"it departs from native further than {self._precision} explains",
                 [detail],
                 is_numeric=True,
@@ -167,7 +144,7 @@ class CaseJudge:
         """With every logit within tolerance."""
         if (trace.tokens, trace.stop) == (native.tokens, native.stop):
             return Symptom("text", "the same tokens give other text") if trace.text != native.text else None
-        flip, tolerance = first_divergence(trace), self.tolerance(case)
+        flip, tolerance = first_divergence(trace), self._locator.tolerance(case)
         parted = [
             ours for ours, theirs in zip(trace.windows, native.windows, strict=True) if ours.tokens != theirs.tokens
         ]
@@ -199,9 +176,3 @@ class CaseJudge:
                 tie=True,
             )
         return Symptom(stage, "it chooses another token", [detail], flip.step)
-
-
-def default_stage(spec: CandidateSpec) -> Stage:
-    """For a process that died without saying where it was."""
-    stages: dict[str, Stage] = {"outside": "text", "rewrite": "graph", "checkpoint": "weights"}
-    return stages.get(spec.kind) or ("prefill" if spec.user_graphs and "encoder" not in spec.user_graphs else "encoder")

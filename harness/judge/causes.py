@@ -1,13 +1,18 @@
 """Names the stage that holds a fault, and what usually causes one there."""
 
+from collections.abc import Sequence
+from functools import cached_property
+
+from harness.cases.probes import REPEAT
 from harness.judge.budget import BUDGETS, mean_kl
-from harness.judge.tolerance import first_bad_step, window_of
+from harness.judge.follow_up import manner
+from harness.judge.tolerance import first_bad_step, tolerance_of, window_of
 from harness.results import Stage
-from harness.specs import Precision
-from harness.trace import Location, Trace
+from harness.specs import CandidateSpec
+from harness.trace import Evidence, Location, Trace
 
 HEADLINES: dict[Stage, str] = {
-    "weights": "the weights",
+    "weights": "the checkpoint",
     "features": "the model's input",
     "encoder": "the encoder's output",
     "embed": "the embedding graph's output",
@@ -15,55 +20,126 @@ HEADLINES: dict[Stage, str] = {
     "step": "the decoder's cached step",
     "graph": "the graph's output",
 }
-USUAL_CAUSES: dict[Stage, str] = {
-    "features": "Given native's input it agrees: look at its preprocessor config, or for text its tokenizer.",
+_USUAL_CAUSES: dict[Stage, str] = {
     "encoder": "Look at the encoder's weights, its masks, and any padding or branch that depends on the length.",
     "embed": "Look for a scale that is applied twice or not at all, or a table from another checkpoint.",
-    "prefill": "The encoder is not the cause: look at the weights, masks, output scale and bias of {decoder}.",
-    "step": "Only later steps differ: look at position ids and the cache wiring of {decoder}.",
+    "prefill": "The encoder is not the cause: look at the weights, masks, output scale and bias of {first}.",
+    "step": "Only later steps differ: look at position ids and the cache wiring of {later}.",
 }
-# As a share of the tensor's largest value. Rounding stays well below these.
+KEEPS_STATE = "The same input gave other numbers when run again: look for state that is not cleared between inputs."
+# As a share of the tensor's largest value. Rounding stays well below these two.
 _FEATURES_DIFFER = 1e-3
 _ENCODER_DIFFERS = 5e-3
+# And usually below this, which therefore counts only with other evidence.
+_ENCODER_IS_SUSPECT = 1e-4
 
 
 def stage_error(trace: Trace, stage: Stage) -> float:
     return max((window.stage_errors.get(stage, 0.0) for window in trace.windows), default=0.0)
 
 
-def locate(trace: Trace, location: Location, tolerance: float, precision: Precision, embed_differs: bool) -> Stage:
-    """The first stage whose replacement by the reference's tensor mends the case."""
-
-    def agrees(other: Trace | None) -> bool:
-        if other is None or other.crash or not other.windows:
-            return False
-        if precision == "fp32":
-            return first_bad_step(other, tolerance) is None
-        return other.error < float("inf") and mean_kl([other]) <= min(
-            BUDGETS[precision].mean_kl, mean_kl([trace]) / 2 or 1e9
-        )
-
-    features = stage_error(trace, "features")
-    if features > _FEATURES_DIFFER or (features and agrees(location.given_features)):
-        return "features"
-    if trace.crash and trace.crash.stage in ("features", "encoder", "weights"):
-        return trace.crash.stage
-    if agrees(location.given_encoder):
-        return "encoder"
-    decoder_alone = location.given_encoder or trace
-    if embed_differs:
-        return "embed"
-    if (
-        precision == "fp32"
-        and starts_wrong(trace, tolerance)
-        and stage_error(location.given_features or trace, "encoder") > _ENCODER_DIFFERS
-    ):
-        return "encoder"
-    return "prefill" if precision != "fp32" or starts_wrong(decoder_alone, tolerance) else "step"
+def default_stage(spec: CandidateSpec) -> Stage:
+    """For a process that died without saying where it was."""
+    stages: dict[str, Stage] = {"outside": "text", "rewrite": "graph", "checkpoint": "weights"}
+    return stages.get(spec.kind) or ("prefill" if spec.user_graphs and "encoder" not in spec.user_graphs else "encoder")
 
 
-def starts_wrong(trace: Trace, tolerance: float) -> bool:
+def shift(errors: Sequence[float], others: Sequence[float]) -> float:
+    """Two runs along the same tokens are at least this far from each other."""
+    return max((abs(one - other) for one, other in zip(errors, others, strict=False) if one != other), default=0.0)
+
+
+def repeat_shift(traces: dict[str, Trace]) -> float:
+    """Between the first and the last pass of the probe that gives the same input in both."""
+    trace = traces.get(REPEAT)
+    return shift(trace.windows[0].errors, trace.windows[-1].errors) if trace and trace.windows else 0.0
+
+
+def _starts_wrong(trace: Trace, tolerance: float) -> bool:
     if trace.crash:
         return not trace.crash.step
-    step = first_bad_step(trace, tolerance)
-    return step is not None and window_of(trace, step)[1] == 0
+    if (step := first_bad_step(trace, tolerance)) is None:
+        return False
+    errors = trace.windows[window_of(trace, step)[0]].errors
+    # A small fault in every call may cross the tolerance only at a later one.
+    return errors[0] > min(tolerance, max(errors) / 10)
+
+
+class Locator:
+    def __init__(self, evidence: Evidence, spec: CandidateSpec) -> None:
+        self._evidence, self._spec = evidence, spec
+        self._run = evidence.pipelines[spec.name]
+        self._is_exact = spec.limits.precision == "fp32"
+        self.manners = {case: manner(evidence, spec, case, trace) for case, trace in self._run.traces.items()}
+
+    def tolerance(self, case: str) -> float:
+        return tolerance_of(self._evidence, self._spec.limits, case, self._run.traces[case])
+
+    def located(self, case: str) -> tuple[str, Location]:
+        """The case that stands for this one: itself, or one that fails in the same manner."""
+        locations = self._run.locations
+        alike = [other for other in sorted(locations) if self.manners[other] == self.manners[case]]
+        other = case if case in locations or not alike else alike[0]
+        return other, locations.get(other, Location())
+
+    def stage(self, case: str) -> Stage:
+        """The first that differs when it is given the reference's input."""
+        if self._spec.kind == "rewrite":
+            return "graph"
+        case, location = self.located(case)
+        trace = self._run.traces[case]
+        features = stage_error(trace, "features")
+        if features > _FEATURES_DIFFER or (features and self._mends(case, location.given_features)):
+            return "features"
+        if trace.crash and trace.crash.stage and trace.crash.stage not in ("prefill", "step"):
+            return trace.crash.stage
+        if self._evidence.reference.is_single_pass or self._encoder_differs(case, location):
+            return "encoder"
+        if self._run.profile.embed_differs:
+            return "embed"
+        is_uncached = self._spec.kind == "checkpoint" or not (self._is_exact or trace.crash)
+        return "prefill" if is_uncached or _starts_wrong(trace, self.tolerance(case)) else "step"
+
+    def _mends(self, case: str, replay: Trace | None) -> bool:
+        if replay is None or replay.crash or not replay.windows:
+            return False
+        if self._is_exact:
+            return first_bad_step(replay, self.tolerance(case)) is None
+        budget, before = BUDGETS[self._spec.limits.precision].mean_kl, mean_kl([self._run.traces[case]])
+        return replay.error < float("inf") and mean_kl([replay]) <= min(budget, before / 2 or budget)
+
+    def _encoder_differs(self, case: str, location: Location) -> bool:
+        trace, tolerance = self._run.traces[case], self.tolerance(case)
+        error = stage_error(trace, "encoder")
+        if self.keeps_state:
+            # A replay in a new process mends such a case, whichever stage it replaces.
+            return error > _ENCODER_IS_SUSPECT
+        if self._mends(case, location.given_encoder):
+            return True
+        if not (self._is_exact and _starts_wrong(trace, tolerance)):
+            return False
+        # The decoder is wrong as well. One that is far off would magnify even the encoder's rounding.
+        effect = shift(trace.errors, location.given_encoder.errors) if location.given_encoder else 0.0
+        return error > (_ENCODER_IS_SUSPECT if effect > max(tolerance, trace.error / 100) else _ENCODER_DIFFERS)
+
+    @cached_property
+    def keeps_state(self) -> bool:
+        traces = self._run.traces
+        if not self._is_exact:
+            return False
+        return (REPEAT in traces and repeat_shift(traces) > self.tolerance(REPEAT)) or any(
+            shift(traces[case].errors, location.given_features.errors) > self.tolerance(case)
+            for case, location in self._run.locations.items()
+            if location.given_features and not stage_error(traces[case], "features")
+        )
+
+    def advice(self, stage: Stage, trace: Trace) -> str:
+        if stage == "features":
+            is_audio = self._evidence.reference.sample_rate
+            return f"Look at its {'preprocessor config' if is_audio else 'tokenizer, and the prefix it is given'}."
+        if self.keeps_state:
+            return KEEPS_STATE
+        if self._spec.kind == "checkpoint":
+            return "Its weights are right: look at its config.json."
+        graphs = ((trace.windows[-1].source if trace.windows else None) or "the decoder").split(" and ")
+        return _USUAL_CAUSES.get(stage, "").format(first=graphs[0], later=graphs[-1])

@@ -4,6 +4,7 @@ from difflib import SequenceMatcher
 
 from harness.results import Stage
 from harness.trace import Conduct
+from harness.wording import names
 
 _LIMIT = "length limit"
 
@@ -11,9 +12,7 @@ _LIMIT = "length limit"
 def _rule(name: str, ours: object, theirs: object) -> str:
     if isinstance(ours, list) and isinstance(theirs, list):
         changes = {"lacks": [x for x in theirs if x not in ours], "adds": [x for x in ours if x not in theirs]}
-        if said := [
-            f"{verb} {str(items[:8])[1:-1]}{', ...' * (len(items) > 8)}" for verb, items in changes.items() if items
-        ]:
+        if said := [f"{verb} {names(list(map(str, items)), 8)}" for verb, items in changes.items() if items]:
             return f"{name} {' and '.join(said)}"
     return f"{name} is {ours}, not {theirs}"
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from itertools import zip_longest
 
-from harness.judge.candidate import side_by_side
 from harness.judge.scoring import Counts, Scorer
 from harness.results import NATIVE, Finding, Golden, GoldenCase, WordErrors
 from harness.trace import Trace
+from harness.wording import side_by_side
 
 DIGEST_LENGTH = 16
 UPDATE = "`equiv check --update` or `pytest -m equivalence --equiv-update`"

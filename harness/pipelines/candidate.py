@@ -4,13 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
+import numpy as np
+
 from harness.arrays import Tensors, relative_error
 from harness.cases.item import Item
 from harness.errors import CannotCheckError
 from harness.families import open_family
+from harness.pipelines.config_changes import config_changes
 from harness.pipelines.own_files import read_own_files
 from harness.pipelines.protocols import Pass, describe
-from harness.pipelines.vocabulary import vocabulary_difference
+from harness.pipelines.vocabulary import splitting_difference, vocabulary_difference
 from harness.results import Stage
 from harness.specs import CandidateSpec, ReferenceSpec
 from harness.trace import CandidateProfile, Crash, Location, ReferenceProfile, Trace, Window
@@ -18,6 +21,13 @@ from harness.trace import CandidateProfile, Crash, Location, ReferenceProfile, T
 
 class NotApplicableError(Exception):
     pass
+
+
+def _features_error(actual: Tensors, expected: Tensors) -> float:
+    if actual is expected:
+        return 0.0
+    # A mask that is left out hides nothing.
+    return max(relative_error(actual.get(name, np.ones_like(x)), x) for name, x in expected.items())
 
 
 class ModelCandidate(ABC):
@@ -29,6 +39,7 @@ class ModelCandidate(ABC):
         self.is_reduced = spec.limits.precision != "fp32"
         self.stage: Stage = "features"
         self.step: int | None = None
+        self._given_encoder = False
 
     @abstractmethod
     def window(self, window: Window, features: Tensors, reference: Pass, item: Item, free: bool) -> Window:
@@ -44,6 +55,11 @@ class ModelCandidate(ABC):
         self.stage = "text"
         if difference := vocabulary_difference(family, self.reference_family):
             profile.differences["text"] = difference
+        if family.takes == "audio":
+            reference = self.reference_family.extractor
+            profile.hints["features"] = config_changes("preprocessor config", family.extractor, reference)
+        elif own.tokenizer and not difference and (split := splitting_difference(family, self.reference_family)):
+            profile.differences["features"] = split
         borrowed = {
             "preprocessor": family.takes == "audio" and not own.extractor,
             "generation config": not (family.is_single_pass or own.generation or own.prompt_ids),
@@ -70,23 +86,37 @@ class ModelCandidate(ABC):
     def run(self, item: Item, passes: list[Pass]) -> Trace:
         return self._trace(item, passes, lambda: self._features(item, passes), free=not item.probe)
 
-    def locate(self, item: Item, passes: list[Pass]) -> Location:
-        return Location(given_features=self.replay(item, passes))
+    @property
+    def has_separate_encoder(self) -> bool:
+        return True
 
-    def replay(self, item: Item, passes: list[Pass]) -> Trace:
+    def locate(self, item: Item, passes: list[Pass]) -> Location:
+        location = Location(given_features=self._replay(item, passes))
+        if passes[0].encoded and self.has_separate_encoder:
+            self._given_encoder = True
+            try:
+                location.given_encoder = self._replay(item, passes)
+            finally:
+                self._given_encoder = False
+        return location
+
+    def _replay(self, item: Item, passes: list[Pass]) -> Trace:
         """Forced, on the reference's features."""
         return self._trace(item, passes, lambda: (one.features for one in passes), free=False)
 
     def _trace(self, item: Item, passes: list[Pass], inputs: Callable[[], Iterator[Tensors]], free: bool) -> Trace:
         trace = Trace()
+        self.stage, self.step = "features", None
         try:
-            self.stage = "features"
             all_features = list(inputs())
+        except Exception as error:
+            # Even a refusal is the candidate's fault, since native took the same input.
+            return Trace(crash=self.crash(error))
+        try:
             for features, reference in zip(all_features, passes, strict=True):
                 self.step = None
-                trace.windows.append(Window(prompt=reference.prompt))
-                name, main = next(iter(reference.features.items()))
-                trace.windows[-1].stage_errors["features"] = relative_error(features[name], main)
+                apart = _features_error(features, reference.features)
+                trace.windows.append(Window(prompt=reference.prompt, stage_errors={"features": apart}))
                 trace.windows[-1] = self.window(trace.windows[-1], features, reference, item, free)
         except NotApplicableError as reason:
             return Trace(not_applicable=str(reason))

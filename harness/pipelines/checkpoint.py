@@ -1,19 +1,24 @@
 """A saved checkpoint, loaded as its user would load it."""
 
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 
-from safetensors import safe_open
+import numpy as np
 
 from harness.arrays import Array, Tensors, relative_error
 from harness.cases.item import Item
+from harness.decoding import loop
 from harness.families.kinds.family import Model
+from harness.families.kinds.generative import GenerativeFamily
 from harness.graphs.protocol import HIDDEN
+from harness.judge.tolerance import CEILING
 from harness.pipelines import weights
 from harness.pipelines.candidate import ModelCandidate
 from harness.pipelines.comparison import compare_logits, divergence, transcribe
+from harness.pipelines.config_changes import config_changes
 from harness.pipelines.loading import load_checkpoint
 from harness.pipelines.protocols import Pass
-from harness.pipelines.soundness import names
+from harness.pipelines.soundness import reads_any
 from harness.trace import CandidateProfile, Window
 
 
@@ -36,37 +41,26 @@ class Checkpoint(ModelCandidate):
     def profile(self, tensors: Tensors) -> CandidateProfile:
         profile = super().profile(tensors)
         model, missing = self._loaded
-        difference = weights.weights_difference(weights.sketch_weights(model), missing, tensors)
-        # Rounded weights differ by declaration; the precision's budget judges them.
-        if difference and (not self.is_reduced or "lacks" in difference):
+        if not reads_any(model, missing, self._some_logits):
+            tensors = {key: sketch for key, sketch in tensors.items() if key.partition("/")[2] not in missing}
+        if difference := weights.weights_difference(model, missing, tensors, self.spec.limits.precision):
             profile.differences["weights"] = difference
-        profile.hints = self._hints()
+        changes = config_changes("config.json", model.config, self.reference_family.config)
+        profile.hints |= {"weights": changes, "encoder": changes, "prefill": changes}
+        assert self.spec.checkpoint
+        if (self.spec.checkpoint / "adapter_config.json").exists():
+            profile.hints["weights"] = [*changes, "The folder still holds an adapter, which loading adds once more."]
         return profile
 
-    def _hints(self) -> list[str]:
-        assert self.spec.checkpoint
-        hints, dtypes = [], set()
-        for file in self.spec.checkpoint.glob("*.safetensors"):
-            with safe_open(file, "pt") as stored:
-                dtypes |= {stored.get_slice(name).get_dtype() for name in stored.keys()}  # noqa: SIM118
-        for dtype, precision in (("F16", "fp16"), ("BF16", "bf16")):
-            if dtype in dtypes and not self.is_reduced:
-                hints.append(
-                    f'The checkpoint holds {precision} weights. If that is meant, declare precision = "{precision}".'
-                )
-        if (self.spec.checkpoint / "adapter_config.json").exists():
-            hints.append("The folder still holds an adapter, which loading adds to the weights once more.")
-        ours, theirs = _flat(self.reference_family.config.to_dict()), _flat(self.model.config.to_dict())
-        if changed := [
-            f"{key} is {theirs[key]!r}, not {ours[key]!r}" for key in ours if theirs.get(key, ours[key]) != ours[key]
-        ]:
-            hints.append(f"Its config.json differs: {names(changed)}.")
-        return hints
+    def _some_logits(self) -> Array:
+        family = self.reference_family
+        features = family.features([np.ones(family.sample_rate, np.float32) if family.takes == "audio" else "a"])
+        return family.force(self.model, features, family.prompt(None), [0]).logits
 
     def window(self, window: Window, features: Tensors, reference: Pass, item: Item, free: bool) -> Window:
         model, family = self.model, self.family
         expected = reference.encoded.get(HIDDEN)
-        shared = expected if features is reference.features and self.shares_encoder else None
+        shared = expected if self._given_encoder or (features is reference.features and self.shares_encoder) else None
         self.stage = "encoder" if family.is_single_pass else "prefill"
         output = family.force(model, features, reference.prompt, reference.path, shared)
         if expected is not None and output.encoded is not None:
@@ -76,25 +70,36 @@ class Checkpoint(ModelCandidate):
             return window
         # Only the weights differ from native, so where one forced pass agrees at every step, generate() would too.
         path = family.best_path(features, reference.prompt, reference.path, output.logits)
-        if (
-            path is None
-            or family.prompt(item.case.language, lambda ids: self._after(ids, features, output.encoded))
-            != reference.prompt
-        ):
+
+        def after(prompt: list[int], tokens: Sequence[int] = ()) -> Array:
+            logits: Array = family.force(model, features, prompt, [*tokens, 0], output.encoded).logits[0, -1]
+            return logits
+
+        if path is None or family.prompt(item.case.language, after) != reference.prompt:
             generated = family.generate(model, features, item.case.language)
             window.prompt, path = generated.prompt, generated.path
         transcribe(window, family, path)
-        window.divergence = divergence(family, path, output.logits, reference, float("inf"))
+        margin = float("inf")
+        is_in_doubt = path != reference.path and max(window.errors) <= CEILING and not self.is_reduced
+        if is_in_doubt and isinstance(family, GenerativeFamily) and family.rules.num_beams > 1:
+            # generate() does not tell how close its calls were, so our own search is asked.
+            beams = _UncachedBeams(partial(after, window.prompt))
+            margin = loop.decode(beams, beams.logits, family.search(features, window.prompt)).margin
+        window.divergence = divergence(family, path, output.logits, reference, margin)
         return window
 
-    def _after(self, ids: list[int], features: Tensors, encoded: Array | None) -> Array:
-        logits: Array = self.family.force(self.model, features, ids, [0], encoded).logits[0, -1]
-        return logits
 
+class _UncachedBeams:
+    def __init__(self, after: Callable[[list[int]], Array]) -> None:
+        self._after = after
+        self._paths: list[list[int]] = [[]]
 
-def _flat(config: dict[str, object], prefix: str = "") -> dict[str, object]:
-    flat: dict[str, object] = {}
-    for key, value in config.items():
-        if key not in weights.VOLATILE_CONFIG:
-            flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
+    def logits(self) -> Array:
+        return np.stack([self._after(path) for path in self._paths])
+
+    def step(self, tokens: Array) -> Array:
+        self._paths = [[*path, int(token)] for path, token in zip(self._paths, tokens, strict=True)]
+        return self.logits()
+
+    def reorder(self, rows: Array) -> None:
+        self._paths = [self._paths[row] for row in rows]

@@ -4,11 +4,14 @@ from itertools import zip_longest
 
 import numpy as np
 
-from harness.arrays import Array, absolute_error, log_softmax
+from harness.arrays import Array, absolute_error, log_softmax, scale_between
 from harness.families.kinds.family import Family
+from harness.judge.tolerance import FLOOR
 from harness.pipelines.protocols import Pass
 from harness.results import Choice, Divergence
 from harness.trace import TIE_BAND, Tie, Window
+
+_PATTERN_STEPS = 8
 
 
 class ShapeError(Exception):
@@ -28,9 +31,20 @@ def step_kl(actual: Array, expected: Array) -> list[float]:
     return list(np.maximum(kl, 0).tolist())
 
 
+def _pattern(actual: Array, expected: Array) -> str | None:
+    if ratio := scale_between(actual, expected):
+        return f"the logits are {ratio:.4g} times native's, as when an output scale is lost or repeated"
+    errors = actual - expected
+    if len(errors) > 2 and errors.std(axis=0).max() < np.abs(errors).max() / 100:
+        return "each token's logit is off by the same amount at every step, as when an output bias is lost"
+    return None
+
+
 def compare_logits(window: Window, logits: Array, reference: Pass, reduced: bool) -> None:
     """`logits` run along the reference's path."""
     window.errors = step_errors(logits, reference.logits)
+    if FLOOR < max(window.errors) < np.inf:
+        window.pattern = _pattern(logits[0, :_PATTERN_STEPS], reference.logits[0, :_PATTERN_STEPS])
     if reduced:
         window.kl = step_kl(logits, reference.logits)
         window.agreed = int((logits.argmax(-1) == reference.logits.argmax(-1)).all(axis=0).sum())
@@ -39,6 +53,8 @@ def compare_logits(window: Window, logits: Array, reference: Pass, reduced: bool
 def transcribe(window: Window, family: Family, path: list[int]) -> None:
     window.tokens, window.stop = family.tokens(path), family.stop(path)
     window.text = family.text(window.tokens)
+    if not family.is_single_pass:
+        window.pieces = [family.tokenizer.decode([token]) for token in path]
 
 
 def divergence(family: Family, path: list[int], logits: Array, reference: Pass, margin: float) -> Divergence | None:

@@ -20,9 +20,8 @@ from harness.pipelines.checkpoint import Checkpoint
 from harness.pipelines.comparison import compare_logits, divergence, step_errors, transcribe
 from harness.pipelines.protocols import Pass
 from harness.pipelines.session import Session
-from harness.pipelines.soundness import names
 from harness.specs import CandidateSpec, ReferenceSpec
-from harness.trace import CandidateProfile, Crash, Location, ReferenceProfile, Window
+from harness.trace import CandidateProfile, Crash, ReferenceProfile, Trace, Window
 
 _NO_BATCH = "the graphs declare no batch axis, or no mask for the padding"
 
@@ -32,7 +31,6 @@ class Graphs(ModelCandidate):
         super().__init__(spec, reference, profile)
         self._threads = threads
         self._torch = Checkpoint(spec, reference, profile) if spec.checkpoint else None
-        self._given_encoder = False
 
     @cached_property
     def ports(self) -> Ports:
@@ -46,36 +44,29 @@ class Graphs(ModelCandidate):
     def crash(self, error: Exception) -> Crash:
         if isinstance(error, UnknownInputError):
             raise layout_error(str(error), self.ports) from None
-        return super().crash(error)
+        crash = super().crash(error)
+        if label := getattr(error, "__notes__", [None])[-1]:
+            crash.message = f"{label}: {crash.message}"
+            if self.stage in ("prefill", "step") and "embed" in self.ports and self.ports["embed"].label == label:
+                crash.stage = "embed"
+        return crash
 
     def profile(self, tensors: Tensors) -> CandidateProfile:
         profile = super().profile(tensors)
         if self.family.is_single_pass:
             return profile
         driver = self.drivers[0]
-        if driver.embed and weights.EMBED in tensors and not self.is_reduced:
+        if driver.embed and weights.EMBED in tensors:
             expected = tensors[weights.EMBED]
             # An export may leave out rows that are never looked up, such as the audio token's.
             with suppress(Exception):
-                rows = weights.differing_rows(weights.sketch_embedding(driver.embedded, expected.shape[1]), expected)
-                profile.embed_differs = bool(len(rows))
-                # If most rows differ, a scale may only have moved between graphs; the logits decide that.
-                if 0 < len(rows) < expected.shape[1] // 2:
-                    ids = names(list(map(str, rows)), 8)
-                    profile.differences["embed"] = (
-                        f"the embedding table differs from native in {len(rows)} rows\nids {ids}"
-                    )
+                actual = weights.sketch_embedding(driver.embedded, expected.shape[1])
+                weights.compare_embedding(profile, actual, expected, self.spec.limits.precision)
         return profile
 
-    def locate(self, item: Item, passes: list[Pass]) -> Location:
-        location = super().locate(item, passes)
-        if passes[0].encoded and "whole" not in self.ports:
-            self._given_encoder = True
-            try:
-                location.given_encoder = self.replay(item, passes)
-            finally:
-                self._given_encoder = False
-        return location
+    @property
+    def has_separate_encoder(self) -> bool:
+        return "whole" not in self.ports
 
     def window(self, window: Window, features: Tensors, reference: Pass, item: Item, free: bool) -> Window:
         if self.family.is_single_pass:
@@ -106,7 +97,14 @@ class Graphs(ModelCandidate):
             if self.is_reduced and driver.has_cache:
                 self._check_cache(result, session, reference, logits)
             results.append(result)
-        return max(results, key=lambda one: (one.divergence is not None and not self.is_reduced, max(one.errors)))
+        return max(results, key=lambda one: (self._is_broken(one), max(one.errors)))
+
+    def _is_broken(self, window: Window) -> bool:
+        """Of a folder's two decoders, the broken one need not have the larger error."""
+        if not self.is_reduced:
+            return window.divergence is not None
+        trace = Trace(windows=[window])
+        return budget.miswired_step(trace, budget.cache_tolerance([trace], self.spec.limits.precision)) is not None
 
     def _encode(self, driver: Driver, features: Tensors, reference: Pass) -> Tensors:
         if self._given_encoder:

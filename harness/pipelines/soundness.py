@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from harness.arrays import Array, absolute_error
 from harness.families.kinds.family import Model
+from harness.wording import names
 
 Logits = Callable[[], Array]
 """Runs the model, as it is at that moment, on the first case."""
@@ -16,27 +17,27 @@ Logits = Callable[[], Array]
 NO_CHANGE = 1e-5
 
 
-def names(items: list[str], shown: int = 3) -> str:
-    return ", ".join(items[:shown]) + (f" and {len(items) - shown} more" if len(items) > shown else "")
-
-
 def change(one: Array, other: Array) -> float:
     return float(absolute_error(one, other).max())
 
 
-def unloaded_weights(model: Model, missing: list[str], logits: Logits) -> str | None:
-    """Some weights are only for training. Filling the missing ones with NaN shows whether inference reads any."""
+def reads_any(model: Model, missing: list[str], logits: Logits) -> bool:
+    """Some weights are only for training. Filling them with NaN shows whether inference reads any."""
     state = {name.replace(".base_layer", ""): tensor for name, tensor in model.state_dict().items()}
     tensors = [state[name] for name in missing if name in state and state[name].is_floating_point()]
     if not tensors:
-        return None
+        return False
     saved = [tensor.clone() for tensor in tensors]
     for tensor in tensors:
         tensor.fill_(float("nan"))
     is_read = not np.isfinite(logits()).all()
     for tensor, values in zip(tensors, saved, strict=True):
         tensor.copy_(values)
-    if not is_read:
+    return is_read
+
+
+def unloaded_weights(model: Model, missing: list[str], logits: Logits) -> str | None:
+    if not reads_any(model, missing, logits):
         return None
     return (
         f"{len(missing)} of the model's weights are not in its files, and were filled in at random\n"

@@ -1,10 +1,14 @@
 """Compares a candidate's tokenizer and token tables with the reference's, whole and by effect."""
 
+from collections.abc import Iterator
+
 from harness.families.kinds.family import Family
-from harness.pipelines.soundness import names
+from harness.wording import names
 
 # Bytes that only make letters together, double letters, and spaces that clean-up rules remove.
 _SAMPLES = ("日本語 שלום عربي ї não", "HELLO  BOOKKEEPER", "Well , it 's 3.5 % ; do n't stop .")
+_RUN = 64
+_REMEDY = "Copy the reference's tokenizer files into its folder."
 
 
 def vocabulary_difference(own: Family, reference: Family) -> str | None:
@@ -21,11 +25,37 @@ def vocabulary_difference(own: Family, reference: Family) -> str | None:
             if table.get(number, token if number in added else None) != token
         ]
         if wrong:
-            return f"{label} differs from the reference's vocabulary in {len(wrong)} entries\n{names(wrong)}"
+            return f"{label} differs from the reference's vocabulary in {len(wrong)} entries\n{names(wrong)}\n{_REMEDY}"
     if not own.own.tokenizer:
         return None
     sequences = [reference.tokenizer(text=text, add_special_tokens=False)["input_ids"] for text in _SAMPLES]
-    for ids in [*sequences, *([number] for number in reference.tokenizer.all_special_ids)]:
-        if (theirs := own.text(ids)) != (ours := reference.text(ids)):
-            return f"the tokenizer turns the same ids into other text\n{theirs!r}, not {ours!r}"
+    specials = [[number] for number in reference.tokenizer.all_special_ids]
+    for ids in [*sequences, *specials, *_runs_of_ids(reference)]:
+        if own.text(ids) != reference.text(ids):
+            ids = next(([one] for one in ids if own.text([one]) != reference.text([one])), ids)
+            return (
+                "the tokenizer turns the same ids into other text\n"
+                f"{ids} gives {own.text(ids)!r}, not {reference.text(ids)!r}\n{_REMEDY}"
+            )
     return None
+
+
+def splitting_difference(own: Family, reference: Family) -> str | None:
+    """For a model that reads text, whose cases hold only a few of its words."""
+    for text in [*_SAMPLES, *map(reference.text, _runs_of_ids(reference))]:
+        if _split(own, text) != _split(reference, text):
+            text = next((word for word in text.split() if _split(own, word) != _split(reference, word)), text)
+            return (
+                "the tokenizer turns the same text into other ids\n"
+                f"{text!r} gives {_split(own, text)}, not {_split(reference, text)}\n{_REMEDY}"
+            )
+    return None
+
+
+def _split(family: Family, text: str) -> list[int]:
+    return list(family.tokenizer(text)["input_ids"])
+
+
+def _runs_of_ids(family: Family) -> Iterator[list[int]]:
+    ids = sorted(family.tokenizer.get_vocab().values())
+    return (ids[start : start + _RUN] for start in range(0, len(ids), _RUN))

@@ -6,15 +6,20 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from harness.arrays import Array, Tensors, absolute_error
+from harness.arrays import Array, Tensors, absolute_error, scale_between
 from harness.families.kinds.family import Model, to_array
+from harness.graphs.lint import fingerprint, rounded_to
+from harness.pipelines.config_changes import settings_of
 from harness.pipelines.loading import has_adapter
-from harness.pipelines.soundness import names
+from harness.specs import Precision
+from harness.trace import CandidateProfile
+from harness.wording import names
 
 EMBED = "embed"
 FINGERPRINTS = "fingerprints"
-# Well above the rounding of an fp32 merge, well below that of fp16.
-_SAME = 2e-5
+# How far rounding moves a row's sketch, as a share of its size. For fp32, well below the rounding of fp16.
+_ROUNDING: dict[Precision, float] = {"fp32": 2e-5, "fp16": 2**-9, "bf16": 2**-6}
+_QUANTISING = 0.5
 
 
 def _sketch(tensor: torch.Tensor) -> Array:
@@ -38,62 +43,94 @@ def sketch_embedding(look_up: Callable[[Array], Array], vocabulary: int) -> Arra
     return np.concatenate([_sketch(torch.tensor(look_up(ids[None])[0])) for ids in chunks], axis=1)
 
 
-def differing_rows(actual: Array, expected: Array) -> Array:
-    scale = np.maximum(expected[1], np.median(expected[1]))
-    return np.flatnonzero((absolute_error(actual, expected) > _SAME * scale + 1e-9).any(axis=0))
+def _differing_rows(actual: Array, expected: Array, precision: Precision) -> Array:
+    size = np.maximum(expected[1], np.median(expected[1]))
+    # The smallest values lose more than their share in fp16.
+    allowed = _ROUNDING.get(precision, _QUANTISING) * size + (1e-9 if precision == "fp32" else 1e-7)
+    return np.flatnonzero((absolute_error(actual, expected) > allowed).any(axis=0))
 
 
-def fingerprint(values: Array) -> tuple[float, float, float]:
-    """Unchanged by transposing or reshaping, as exporters do."""
-    flat = np.abs(values.reshape(-1))
-    return flat.size, float(flat.sum(dtype=np.float64)), float(flat.max(initial=0))
+def compare_embedding(profile: CandidateProfile, actual: Array, expected: Array, precision: Precision) -> None:
+    rows = _differing_rows(actual, expected, precision)
+    if len(rows) >= expected.shape[1] // 2:
+        # A scale may only have moved between graphs, so the logits decide whether this is a fault.
+        profile.embed_differs = True
+        if ratio := scale_between(actual[0], expected[0]):
+            profile.hints["embed"] = [f"Its embeddings are {ratio:.4g} times native's."]
+    elif len(rows) and precision in _ROUNDING:
+        profile.embed_differs = True
+        ids = names(list(map(str, rows)), 8)
+        profile.differences["embed"] = f"some rows of the embedding table differ from native's\nids {ids}"
 
 
 def fingerprints(model: Model) -> Array:
-    return np.array([fingerprint(to_array(tensor)) for tensor in _floats(model).values()])
+    tensors = [*_floats(model).values(), *(buffer for buffer in model.buffers() if buffer.is_floating_point())]
+    return np.array([fingerprint(to_array(tensor)) for tensor in tensors])
 
 
 def encoder_digest(model: Model, modules: list[torch.nn.Module]) -> str | None:
     if not modules or any(map(has_adapter, modules)):
         return None
-    config = {k: v for k, v in model.config.to_dict().items() if k not in VOLATILE_CONFIG}
+    config = settings_of(model.config.to_dict())
     sums = [zlib.crc32(to_array(t.contiguous()).data) for module in modules for t in module.state_dict().values()]
     return f"{sums}{sorted(config.items())}"
 
 
-VOLATILE_CONFIG = {"_name_or_path", "transformers_version", "dtype", "has_lora_adapter", "use_cache", "architectures"}
-
-
-def weights_difference(actual: Tensors, missing: list[str], reference: Tensors) -> str | None:
+def weights_difference(model: Model, missing: list[str], reference: Tensors, precision: Precision) -> str | None:
     """Which tensors are not base plus adapter. `reference` holds the sketches `base/NAME` and `merged/NAME`."""
     expected = {key.removeprefix("merged/"): value for key, value in reference.items() if key.startswith("merged/")}
-    if absent := [name for name in expected if name in missing or name not in actual]:
+    if absent := [name for name in expected if name in missing]:
         return (
             f"the checkpoint lacks {len(absent)} of the model's {len(expected)} tensors\n{names(absent)}\n"
-            "Its keys were probably renamed when it was saved, as happens to a model that still has its adapter."
+            "Its keys were probably renamed when it was saved, as happens to a model that was loaded with an adapter: "
+            "save it with save_original_format=False."
         )
-    wrong = [
-        name
-        for name, sketch in expected.items()
-        if actual[name].shape != sketch.shape or len(differing_rows(actual[name], sketch))
-    ]
-    if not wrong:
+    tensors = _floats(model)
+    sketches = {name: _sketch(tensors[name]) for name in expected if name in tensors}
+    wrong = {
+        name: sketch
+        for name, sketch in sketches.items()
+        if sketch.shape != expected[name].shape or len(_differing_rows(sketch, expected[name], precision))
+    }
+    if not wrong or precision not in _ROUNDING:
         return None
-    lines = [f"{len(wrong)} of the checkpoint's {len(expected)} tensors are not base plus adapter", names(wrong)]
-    ratio = _delta_ratio({name: actual[name] for name in wrong}, reference)
-    if ratio is not None and abs(ratio) < 1e-3:
-        lines.append("They equal the base model's: the adapter was not merged into them.")
-    elif ratio is not None:
-        lines.append(f"The adapter's delta is there, scaled by {ratio:.4g}: look at lora_alpha, r and use_rslora.")
-    return "\n".join(lines)
+    cause = (
+        _shared_matrix(list(wrong), tensors, expected)
+        or _scaled_delta(wrong, reference)
+        or (_rounding([tensors[name] for name in wrong]) if precision == "fp32" else None)
+        or "It comes from another base model or adapter, or was changed after the merge."
+    )
+    count = f"{len(wrong)} of the checkpoint's {len(sketches)} tensors {'is' if len(wrong) == 1 else 'are'}"
+    return f"{count} not base plus adapter\n{names(list(wrong))}\n{cause}"
 
 
-def _delta_ratio(actual: Tensors, reference: Tensors) -> float | None:
+def _shared_matrix(wrong: list[str], tensors: dict[str, torch.Tensor], expected: Tensors) -> str | None:
+    for name in wrong:
+        for other in expected:
+            is_shared = other in tensors and tensors[other].data_ptr() == tensors[name].data_ptr()
+            if is_shared and not np.array_equal(expected[name], expected[other]):
+                return (
+                    f"{name} and {other} are one matrix in it, and must differ: "
+                    "untie them before merging, and set tie_word_embeddings to false."
+                )
+    return None
+
+
+def _scaled_delta(actual: Tensors, reference: Tensors) -> str | None:
     if any(reference.get(f"base/{name}", np.zeros(0)).shape != sketch.shape for name, sketch in actual.items()):
         return None
     base, merged = (np.concatenate([reference[f"{side}/{name}"][0] for name in actual]) for side in ("base", "merged"))
-    found, wanted = np.concatenate([sketch[0] for sketch in actual.values()]) - base, merged - base
-    if not wanted.any():
+    ratio = scale_between(np.concatenate([sketch[0] for sketch in actual.values()]) - base, merged - base)
+    if ratio is None:
         return None
-    ratio = float(found @ wanted / (wanted @ wanted))
-    return ratio if np.linalg.norm(found - ratio * wanted) < 0.05 * np.linalg.norm(found - wanted) else None
+    if abs(ratio) < 0.01:
+        return "They equal the base model's: the adapter was not merged into them."
+    return f"The adapter's delta is there, scaled by {ratio:.3g}: look at lora_alpha, r and use_rslora."
+
+
+def _rounding(tensors: list[torch.Tensor]) -> str | None:
+    roundings = {rounded_to(to_array(tensor)) for tensor in tensors}
+    if None in roundings:
+        return None
+    precision = "fp16" if "fp16" in roundings else "bf16"
+    return f'They were rounded to {precision}. Merge and save in fp32, or declare precision = "{precision}".'

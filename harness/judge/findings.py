@@ -1,0 +1,86 @@
+"""Gathers a candidate's failing cases and differing files into one finding for each cause."""
+
+from typing import get_args
+
+from harness.judge.causes import default_stage
+from harness.judge.conduct import conduct_differences
+from harness.judge.symptom import Symptom
+from harness.judge.tolerance import is_probe
+from harness.results import NATIVE, Finding, Stage
+from harness.specs import CandidateSpec
+from harness.trace import Evidence
+from harness.wording import names, side_by_side
+
+_STAGE_ORDER: tuple[Stage, ...] = get_args(Stage)
+
+
+class Gathering:
+    def __init__(self, evidence: Evidence, spec: CandidateSpec, symptoms: dict[str, Symptom]) -> None:
+        self._evidence, self._spec, self._symptoms = evidence, spec, symptoms
+        self._run, self._native = evidence.pipelines[spec.name], evidence.pipelines[NATIVE].traces
+        self._numeric_stages = {symptom.stage for symptom in symptoms.values() if symptom.is_numeric}
+        self._differences = self._file_differences()
+
+    def findings(self) -> list[Finding]:
+        """Root cause first."""
+        groups: dict[tuple[Stage, bool], list[str]] = {(stage, False): [] for stage in self._differences}
+        for case, symptom in self._symptoms.items():
+            groups.setdefault((self._root(symptom), symptom.tie), []).append(case)
+        findings = [self._finding(stage, tie, cases) for (stage, tie), cases in groups.items()]
+        return sorted(findings, key=lambda finding: (finding.tie, _STAGE_ORDER.index(finding.stage)))
+
+    def _file_differences(self) -> dict[Stage, str]:
+        profile = self._run.profile
+        differences = dict(profile.differences)
+        if profile.conduct:
+            differences |= conduct_differences(profile.conduct, self._evidence.reference.conduct)
+        if crash := profile.crash:
+            differences[crash.stage or default_stage(self._spec)] = f"it crashed before any case\n{crash.message}"
+        return differences
+
+    def _root(self, symptom: Symptom) -> Stage:
+        if symptom.stage == "features" or not symptom.is_numeric:
+            is_vocabulary = "text" in self._differences and not self._evidence.reference.sample_rate
+            return "text" if symptom.stage == "features" and is_vocabulary else symptom.stage
+        if "weights" in self._differences:
+            return "weights"
+        # A fault in the decoder need not show at the first step of every case.
+        return "prefill" if symptom.stage == "step" and "prefill" in self._numeric_stages else symptom.stage
+
+    def _finding(self, stage: Stage, tie: bool, cases: list[str]) -> Finding:
+        finding = Finding(pipeline=self._spec.name, stage=stage, message="", cases=cases, tie=tie)
+        difference = None if tie else self._differences.get(stage)
+        lines = [difference] if difference else []
+        if cases:
+            finding.case = min(cases, key=lambda case: self._obscurity(case, stage))
+            symptom = self._symptoms[finding.case]
+            finding.step = symptom.step
+            lines = [difference or symptom.headline, *self._evidence_of(finding.case, cases, difference or "")]
+            lines += [] if difference else [symptom.advice]
+        if not tie:
+            lines += [*self._run.profile.hints.get(stage, ()), *self._run.lint.get(stage, ())]
+        finding.message = "\n".join(filter(None, lines))
+        return finding
+
+    def _obscurity(self, case: str, stage: Stage) -> tuple[bool, ...]:
+        """The case to describe is one that ran, shows the cause itself, and whose text changed."""
+        trace = self._run.traces[case]
+        return (
+            bool(trace.crash and not trace.crash.was_run),
+            self._symptoms[case].stage != stage,
+            is_probe(case),
+            trace.text == self._native[case].text,
+        )
+
+    def _evidence_of(self, case: str, cases: list[str], said: str) -> list[str]:
+        trace, native = self._run.traces[case], self._native[case]
+        details = [detail for detail in self._symptoms[case].details if detail not in said]
+        if is_probe(case):
+            description = next(probe.description for probe in self._evidence.reference.probes if probe.id == case)
+            others = [other.partition(":")[2] for other in cases if other != case and is_probe(other)]
+            return [f"the input: {description}" + (f" (likewise {names(others, 8)})" if others else ""), *details]
+        if trace.crash:
+            return details
+        if trace.text == native.text:
+            return [*details, "the text is unchanged"]
+        return details + side_by_side({NATIVE: native.text, self._spec.name: trace.text})

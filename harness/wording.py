@@ -1,0 +1,14 @@
+"""Phrases that messages share."""
+
+from collections.abc import Sequence
+
+_SHOWN_TEXT = 300
+
+
+def names(items: Sequence[str], shown: int = 3) -> str:
+    return ", ".join(items[:shown]) + (f" and {len(items) - shown} more" if len(items) > shown else "")
+
+
+def side_by_side(texts: dict[str, str]) -> list[str]:
+    width = max(map(len, texts))
+    return [f"{name:<{width}}  {text[:_SHOWN_TEXT]}{'...' * (len(text) > _SHOWN_TEXT)}" for name, text in texts.items()]
