@@ -1,0 +1,177 @@
+"""Bad input gets exit 2 and one message with the file, the place and the remedy."""
+
+import json
+import os
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+import soundfile
+
+from tests.gate import CLIPS, MODELS, equiv, write_clips
+from tests.projects import MARIAN, edited_json, edited_rows, golden_file, own_model, record, run, write_project
+
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+
+
+def assert_refused(outcome, *words, loads_model=False):
+    assert outcome.status == 2, outcome.output
+    assert outcome.results.verdict == "error"
+    assert outcome.output.count("ERROR") == 1
+    assert "unexpected" not in outcome.output
+    assert loads_model or "to run)" not in outcome.output
+    assert [word for word in words if word not in outcome.output] == [], outcome.output
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch, request):
+    """So that the output shows whether a model was loaded."""
+    if "exported" not in request.fixturenames:
+        monkeypatch.setenv("EQUIV_CACHE", os.fspath(tmp_path / "cache"))
+
+
+@pytest.mark.parametrize(
+    ("table", "words"),
+    [
+        ({"max_were": 0.1}, ["equivalence.toml", "suites.suite.max_were", "did you mean 'max_wer'"]),
+        ({"tolerance": "small"}, ["equivalence.toml", "suites.suite.tolerance", "number"]),
+        ({"pipelines": ["onxx"]}, ["did you mean 'onnx'"]),
+        ({"pipelines": ["merged"]}, ["no adapter"]),
+        ({"extra": {"app": {"comand": ["x"]}}}, ["suites.suite.extra.app.comand", "did you mean 'command'"]),
+        ({"clips": "absent.jsonl"}, ["absent.jsonl"]),
+        ({"model": "./absent"}, ["model", "absent", "does not exist"]),
+        ({"model": MODELS / "whisper-tiny-lora"}, ["give it as `adapter`"]),
+        ({"onnx": "./absent", "pipelines": ["onnx"]}, ["onnx", "absent"]),
+    ],
+)
+def test_a_bad_setting(tmp_path, table, words):
+    write_project(tmp_path, **table)
+    assert_refused(run(tmp_path), *words)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [(b"", ["suites"]), (b"[suites.a]\nmodel = C:\\x", ["line 2"]), ("[suites.a]".encode("utf-16"), ["UTF-8"])],
+)
+def test_a_bad_suites_file(tmp_path, content, words):
+    (tmp_path / "equivalence.toml").write_bytes(content)
+    assert_refused(run(tmp_path), "equivalence.toml", *words)
+
+
+@pytest.mark.parametrize(
+    ("switches", "words"),
+    [
+        (["--suite", "suit"], ["did you mean 'suite'"]),
+        (["--case", "es_9"], ["es_9"]),
+        (["--onnx", "dist"], ["--model"]),
+        (["--model", MARIAN, "--clips", "clips.jsonl", "--update"], ["equiv init"]),
+        (["--model", MARIAN, "--clips", "clips.jsonl", "--generate", "num_beams"], ["--generate"]),
+    ],
+)
+def test_bad_switches(tmp_path, switches, words):
+    write_project(tmp_path)
+    assert_refused(run(tmp_path, *switches), *words)
+
+
+def test_no_clips(tmp_path):
+    (tmp_path / "clips.jsonl").touch()
+    write_project(tmp_path)
+    assert_refused(run(tmp_path), "clips.jsonl")
+
+
+def test_duplicate_ids(tmp_path):
+    write_clips(tmp_path, "es_1", "es_2", "es_1")
+    write_project(tmp_path)
+    assert_refused(run(tmp_path), "clips.jsonl:3", "es_1")
+
+
+def write_audio_project(folder, names):
+    (folder / "clips.jsonl").write_text("".join(json.dumps({"audio_filepath": name}) + "\n" for name in names))
+    write_project(folder, model=MODELS / "wav2vec2-mini")
+
+
+def test_all_missing_clips_are_listed_at_once(tmp_path):
+    write_audio_project(tmp_path, ["a.wav", "b.wav"])
+    assert_refused(run(tmp_path), "clips.jsonl:1", "a.wav", "clips.jsonl:2", "b.wav")
+
+
+def test_all_unusable_clips_are_listed_at_once(tmp_path):
+    (tmp_path / "empty.wav").touch()
+    (tmp_path / "text.wav").write_text("not audio")
+    (tmp_path / "cut.flac").write_bytes((CLIPS / "en_2.flac").read_bytes()[:20_000])
+    soundfile.write(tmp_path / "nan.wav", np.full(16000, np.nan), 16000, "FLOAT")
+    soundfile.write(tmp_path / "endless.wav", np.zeros(4_000_000), 1000)
+    names = ["empty.wav", "text.wav", "cut.flac", "nan.wav", "endless.wav"]
+    write_audio_project(tmp_path, names)
+    assert_refused(run(tmp_path), *names, "clips.jsonl:5")
+
+
+def test_a_manifest_past_the_size_limit(tmp_path):
+    write_project(tmp_path)
+    os.truncate(tmp_path / "clips.jsonl", 200_000_000)
+    assert_refused(run(tmp_path), "clips.jsonl", "100")
+
+
+def test_an_unknown_language(tmp_path):
+    write_clips(tmp_path, "en_6")
+    with edited_rows(tmp_path) as rows:
+        rows["en_6"]["language"] = "englsh"
+    write_project(tmp_path, model="openai/whisper-tiny")
+    assert_refused(run(tmp_path), "clips.jsonl:1", "did you mean 'english'", loads_model=True)
+
+
+def test_clips_of_the_wrong_kind(tmp_path):
+    write_clips(tmp_path, "en_6")
+    write_project(tmp_path)
+    assert_refused(run(tmp_path), "text", loads_model=True)
+
+
+def test_an_lfs_pointer_in_place_of_weights(tmp_path):
+    (own_model(tmp_path) / "model.safetensors").write_text(LFS_POINTER)
+    write_project(tmp_path, model="model")
+    assert_refused(run(tmp_path), "model.safetensors", "git lfs pull")
+
+
+def test_truncated_weights(tmp_path):
+    os.truncate(own_model(tmp_path) / "model.safetensors", 100_000)
+    write_project(tmp_path, model="model")
+    assert_refused(run(tmp_path), "model", loads_model=True)
+
+
+def test_a_missing_external_data_file(tmp_path, exported):
+    graph = shutil.copytree(exported("marian-mini") / "onnx", tmp_path / "onnx") / "encoder.onnx"
+    onnx.save(onnx.load(graph), graph, save_as_external_data=True, location="encoder.data")
+    graph.with_suffix(".data").unlink()
+    write_project(tmp_path, onnx="onnx", pipelines=["onnx"])
+    assert_refused(run(tmp_path), "encoder.onnx", "encoder.data")
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ('{\n<<<<<<< HEAD\n"format": 1', ["suite.json:2", "merge-conflict"]),
+        ('{"format": 2}', ["newer", "Upgrade"]),
+        ('{"format": 1, "mod', ["line 1", "record again"]),
+        ("[]", ["record again"]),
+    ],
+)
+def test_a_bad_golden(tmp_path, content, words):
+    write_project(tmp_path)
+    golden_file(tmp_path).parent.mkdir()
+    golden_file(tmp_path).write_text(content)
+    assert_refused(run(tmp_path, "--update"), "suite.json", *words)
+    assert golden_file(tmp_path).read_text() == content
+
+
+def test_a_golden_with_a_mistyped_value(tmp_path):
+    with edited_json(record(tmp_path)) as golden:
+        golden["cases"]["es_2"]["tokens"] = "none"
+    assert_refused(run(tmp_path), "suite.json", "cases.es_2.tokens")
+
+
+def test_accepting_a_file_that_holds_no_results(tmp_path):
+    write_project(tmp_path)
+    outcome = equiv(tmp_path, "accept", "clips.jsonl")
+    assert outcome.status == 2
+    assert "clips.jsonl: is not a results.json" in outcome.output

@@ -1,0 +1,147 @@
+"""The cache saves work and never changes a verdict."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import onnx
+import pytest
+
+from harness.engine.cache import Cache
+from tests.gate import CLIPS, MODELS, REPOSITORY, equiv, write_clips
+from tests.projects import edited_json, finish, own_model, record, run, start, write_project
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("EQUIV_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def computed(outcome):
+    return {name: pipeline.computed for name, pipeline in outcome.suite.pipelines.items()}
+
+
+def edit_in_place(file, count=400):
+    """Halves or doubles the file's last floats. Its size and modification time stay."""
+    status, content = file.stat(), bytearray(file.read_bytes())
+    content[-count + 2 :: 4] = bytes(byte ^ 0x80 for byte in content[-count + 2 :: 4])
+    file.write_bytes(content)
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def test_a_remembered_digest_does_not_survive_an_edit_in_place(tmp_path):
+    cache, file = Cache(tmp_path), tmp_path / "weights"
+    file.write_bytes(bytes(2 << 20))
+    time.sleep(2.1)
+    before = cache.digest(file)
+    assert cache.size()
+    edit_in_place(file)
+    assert cache.digest(file) != before
+
+
+def test_edited_weights_and_configs_are_computed_again(tmp_path):
+    model = own_model(tmp_path)
+    record(tmp_path, model="model")
+    assert computed(run(tmp_path)) == {"native": 0}
+    edit_in_place(model / "model.safetensors")
+    assert computed(run(tmp_path)) == {"native": 3}
+    with edited_json(model / "generation_config.json") as config:
+        config["max_new_tokens"] = 3
+    assert len(run(tmp_path).suite.golden.cases["es_1"].tokens) == 3
+
+
+def test_an_edited_adapter_and_an_edited_clip_are_computed_again(tmp_path):
+    model = shutil.copytree(MODELS / "granite-mini", tmp_path / "model")
+    (tmp_path / "audio").mkdir()
+    for name in ("en_2.flac", "en_6.flac"):
+        shutil.copy(CLIPS / name, tmp_path / "audio")
+    record(tmp_path, model="model", clips="audio")
+    shutil.copy(CLIPS / "uk_2.flac", tmp_path / "audio" / "en_6.flac")
+    (finding,) = run(tmp_path).findings
+    assert (finding.cases, "input has changed" in finding.message) == (["en_6"], True)
+    edit_in_place(model / "adapter_model.safetensors")
+    assert computed(run(tmp_path)) == {"native": 2}
+
+
+def test_an_edited_sidecar_fails_and_only_its_pipeline_runs_again(tmp_path, exported):
+    graph = shutil.copytree(exported("marian-mini") / "onnx", tmp_path / "onnx") / "encoder.onnx"
+    onnx.save(onnx.load(graph), graph, save_as_external_data=True, location="encoder.data")
+    record(tmp_path, onnx="onnx", pipelines=["onnx"])
+    edit_in_place(graph.with_suffix(".data"), count=4000)
+    outcome = run(tmp_path)
+    assert (outcome.status, computed(outcome)) == (1, {"native": 0, "onnx": 3})
+
+
+def test_our_own_code_and_library_versions_are_in_the_key(tmp_path):
+    def machine_key():
+        script = "from harness.engine.machine import machine_key; print(machine_key(False))"
+        return subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)
+
+    package = shutil.copytree(REPOSITORY / "harness", tmp_path / "harness")
+    keys = [machine_key(), machine_key()]
+    (package / "decoding" / "loop.py").write_text("# edited")
+    keys.append(machine_key())
+    (tmp_path / "onnxruntime-0.1.dist-info").mkdir()
+    (tmp_path / "onnxruntime-0.1.dist-info" / "METADATA").write_text("Name: onnxruntime\nVersion: 0.1")
+    keys.append(machine_key())
+    assert [keys.index(key) for key in keys] == [0, 0, 2, 3]
+
+
+def test_damaged_entries_are_computed_again_and_none_is_a_pickle(tmp_path, own_cache):
+    write_clips(tmp_path, "en_6")
+    record(tmp_path, model=MODELS / "granite-mini", pipelines=["merged"])
+    for number, file in enumerate(sorted(file for file in own_cache.rglob("*") if file.is_file())):
+        content = file.read_bytes()
+        assert file.suffix in ("", ".json", ".safetensors")
+        assert content[4:6] not in (b"\x80\x04", b"\x80\x05")
+        file.write_bytes([b"", content[:-1], content[:-1] + bytes([content[-1] ^ 1])][number % 3])
+    outcome = run(tmp_path)
+    assert (outcome.status, computed(outcome)) == (0, {"native": 1, "merged": 1})
+
+
+def test_two_runs_at_once_while_one_keeps_evicting(tmp_path, own_cache, monkeypatch):
+    record(tmp_path, pipelines=["manual"])
+    equiv(tmp_path, "cache", "--clear")
+    other = start(tmp_path, "--report", "other")
+    monkeypatch.setenv("EQUIV_CACHE_GB", "0")
+    while other.poll() is None:
+        assert run(tmp_path).status == 0
+    assert finish(other)[0] == 0
+
+
+def test_the_size_cap_evicts_the_least_recently_used(tmp_path):
+    cache = Cache(tmp_path)
+    for name in "abc":
+        cache.put(name, bytes(1000))
+        time.sleep(0.02)
+    cache.get("a")
+    cache.prune(cap=2500)
+    assert [name for name in "abc" if cache.get(name)] == ["a", "c"]
+
+
+def test_clearing_leaves_the_users_files_and_no_cache_keeps_nothing(tmp_path, own_cache):
+    record(tmp_path)
+    (own_cache / "mine.txt").touch()
+    assert computed(run(tmp_path, "--no-cache")) == {"native": 3}
+    assert equiv(tmp_path, "cache", "--clear").status == 0
+    run(tmp_path, "--no-cache")
+    assert [file.name for file in own_cache.rglob("*") if file.is_file()] == ["mine.txt"]
+
+
+def test_a_warm_run_imports_no_torch_and_starts_no_worker(tmp_path):
+    record(tmp_path, pipelines=["manual"])
+    status, output = finish(start(tmp_path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}))
+    imported = {line.rpartition("|")[2].strip() for line in output.splitlines()}
+    assert status == 0
+    assert "harness.cli" in imported
+    assert not imported & {"torch", "transformers", "onnxruntime", "pebble"}
+
+
+def test_results_do_not_depend_on_the_number_of_workers(tmp_path):
+    write_project(tmp_path, pipelines=["manual"])
+    one, three = (run(tmp_path, "--no-cache", "--workers", count).suite for count in (1, 3))
+    assert one.golden == three.golden
+    assert one.pipelines["manual"].cases == three.pipelines["manual"].cases

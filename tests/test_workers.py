@@ -1,0 +1,137 @@
+"""Faults of a candidate become findings, and faults of the gate leave nothing harmful behind."""
+
+import os
+import resource
+import signal
+import sys
+import textwrap
+
+import pytest
+
+from harness.results import Results
+from tests.gate import write_clips
+from tests.projects import edited_json, finish, has_ended, record, run, start, wait_until, write_project
+
+APP = """
+    import ctypes, os, signal, subprocess, sys
+    from pathlib import Path
+
+    def _start_child():
+        child = subprocess.Popen(["sleep", "600"])
+        (Path(__file__).parent / "pids" / str(child.pid)).touch()
+
+    def raises(text):
+        raise RuntimeError("out of order")
+
+    def exits(text):
+        os._exit(3)
+
+    def segfaults(text):
+        _start_child()
+        ctypes.string_at(0)
+
+    def is_killed(text):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def hangs(text):
+        _start_child()
+        ctypes.PyDLL(None).sleep(600)  # with the interpreter's lock held
+
+    def works(text):
+        return "Good morning."
+"""
+
+
+@pytest.fixture
+def pids(tmp_path):
+    """Gives the processes that the app has started."""
+    (tmp_path / "app.py").write_text(textwrap.dedent(APP))
+    (tmp_path / "pids").mkdir()
+    return lambda: [int(file.name) for file in (tmp_path / "pids").iterdir()]
+
+
+def verdict(folder):
+    return Results.model_validate_json((folder / "reports" / "results.json").read_bytes()).verdict
+
+
+def test_each_fault_is_a_finding_and_the_rest_still_runs(tmp_path, pids):
+    write_clips(tmp_path, "es_1")
+    record(tmp_path)
+    expected = {
+        "raises": "RuntimeError: out of order",
+        "exits": "status 3",
+        "segfaults": "SIGSEGV",
+        "is_killed": "memory",
+        "hangs": "no answer within 2 s",
+        "command": "no answer within 2 s",
+    }
+    extra = {name: {"python": f"app:{name}"} for name in [*expected, "works"]}
+    extra["command"] = {"command": ["sh", "-c", "sleep 600 & touch pids/$!", "{text}"]}
+    for name in ("hangs", "command"):
+        extra[name]["timeout"] = 2
+    write_project(tmp_path, extra=extra, pipelines=list(extra))
+    outcome = run(tmp_path)
+    assert outcome.status == 1
+    assert {found.pipeline: expected[found.pipeline] in found.message for found in outcome.findings} == dict.fromkeys(
+        expected, True
+    )
+    assert outcome.suite.pipelines["works"].verdict == "pass"
+    assert len(pids()) == 3
+    wait_until(lambda: all(map(has_ended, pids())))
+
+
+def test_a_candidate_that_always_dies_is_one_finding_and_is_given_up(tmp_path, pids):
+    write_clips(tmp_path, *(f"es_{number}" for number in range(1, 9)))
+    record(tmp_path)
+    write_project(tmp_path, extra={"app": {"python": "app:segfaults"}}, pipelines=["app"])
+    outcome = run(tmp_path, "--workers", "1")
+    assert [len(finding.cases) for finding in outcome.findings] == [8]
+    assert len(pids()) < 8
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
+def test_a_run_that_is_cut_short_leaves_no_harm_and_resumes(tmp_path, pids, monkeypatch, how):
+    golden = record(tmp_path)
+    before = golden.read_bytes()
+    monkeypatch.setenv("EQUIV_CACHE", str(tmp_path / "cache"))
+    write_project(tmp_path, extra={"app": {"python": "app:hangs"}}, pipelines=["app"])
+    gate = start(tmp_path, "--update", start_new_session=True)
+    wait_until(pids)
+    started = [child.pid for child in gate.children(recursive=True)]
+    # A terminal sends Ctrl-C to the whole group.
+    (os.killpg if how == signal.SIGINT else os.kill)(gate.pid, how)
+    status, output = finish(gate)
+    wait_until(lambda: all(map(has_ended, started)))
+    assert status == (130 if how == signal.SIGINT else -how)
+    assert "Traceback" not in output
+    assert (verdict(tmp_path), golden.read_bytes()) == ("error", before)
+    write_project(tmp_path)
+    resumed = run(tmp_path)
+    assert (resumed.status, resumed.suite.pipelines["native"].computed) == (0, 0)
+
+
+def test_a_disk_that_takes_no_more_leaves_the_old_golden_and_no_passing_report(tmp_path):
+    golden = record(tmp_path)
+    with edited_json(golden) as table:
+        del table["cases"]["es_1"]
+    before = golden.read_bytes()
+    gate = start(tmp_path, "--update", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)))
+    status, output = finish(gate)
+    assert (status, "cannot be written" in output, "Traceback" in output) == (2, True, False)
+    assert [file.read_bytes() for file in golden.parent.iterdir()] == [before]
+    assert all("Could not be checked" in file.read_text("utf-8") for file in (tmp_path / "reports").iterdir())
+    assert run(tmp_path, "--update").status == 0
+
+
+def test_the_users_files_are_not_taken_for_libraries(tmp_path):
+    for name in ("harness", "torch", "onnx", "tokenize", "sentencepiece", "multiprocessing"):
+        (tmp_path / f"{name}.py").write_text("open('imported', 'w'); raise RuntimeError")
+    # The user's own commands still find the modules beside them.
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "words.py").write_text("GREETING = 'Good morning.'")
+    (tmp_path / "bin" / "app.py").write_text("import words; print(words.GREETING)")
+    write_clips(tmp_path, "es_1")
+    write_project(tmp_path, extra={"app": {"command": [sys.executable, "bin/app.py", "{text}"]}}, pipelines=["app"])
+    status, output = finish(start(tmp_path, "--update", "--no-cache"))
+    assert status == 0, output
+    assert not (tmp_path / "imported").exists()
