@@ -30,6 +30,8 @@ def outline(config: Config, name: str) -> Outline:
     not_checked = []
     if model.is_file():
         applicable = _for_a_graph(suite)
+        # A lone graph gives labels, not words.
+        cases = [replace(case, reference_text=None) for case in cases]
     else:
         has_adapter = suite.adapter or (model / "adapter_config.json").exists()
         applicable = ["merged"] if has_adapter or suite.merged else []

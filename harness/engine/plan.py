@@ -11,9 +11,10 @@ from harness.engine import sources
 from harness.engine.cache import Cache, key
 from harness.engine.machine import software_key
 from harness.engine.outline import Outline
+from harness.engine.workers import start_importing
 from harness.errors import CannotCheckError
 from harness.families import read_json
-from harness.graphs.discovery import assign_roles
+from harness.graphs.discovery import assign_roles, without_other_variants
 from harness.specs import CandidateSpec, GraphFile, Limits, Precision, ReferenceSpec, Settings
 
 _HALF: dict[object, Precision] = {"float16": "fp16", "bfloat16": "bf16"}
@@ -41,6 +42,7 @@ def read_graph(file: Path, cache: Cache) -> GraphFile:
     if stored := cache.get(name):
         graph = replace(_GRAPH_FILE.validate_json(stored), path=file)
     else:
+        start_importing(loads_models=False)
         from harness.graphs.signature import read_signature
 
         graph = read_signature(file)
@@ -73,10 +75,8 @@ class Planner:
         plan = Plan(
             reference, _limits(self._suite, self._suite, "fp32"), outline.cases, [], inputs, seconds, self._artefacts
         )
-        if reference.graph:
-            # A lone graph gives labels, not words.
-            plan.cases = [replace(case, reference_text=None) for case in plan.cases]
         plan.candidates = [self._candidate(name, reference) for name in outline.pipelines[1:]]
+        _require_references(plan)
         if reference.graph:
             plan.weights_size = reference.model.stat().st_size
         else:
@@ -91,6 +91,7 @@ class Planner:
                 continue
             name = key("seconds", software_key(), inputs[case.id])
             if not (known := self._cache.get(name)):
+                start_importing(loads_models=True)
                 from harness.cases.audio import inspect_audio
 
                 try:
@@ -162,7 +163,7 @@ class Planner:
     def _export(self, spec: CandidateSpec, table: Artefact, reference: ReferenceSpec) -> CandidateSpec:
         assert table.onnx
         folder, paths = sources.graph_paths(table.onnx, self._root, table.variant)
-        graphs = [read_graph(path, self._cache) for path in paths]
+        graphs = without_other_variants([read_graph(path, self._cache) for path in paths], table.variant)
         label = table.onnx + (f" ({table.variant})" if table.variant else "")
         spec = replace(
             spec, description=label + (", with your graphs" if spec.user_graphs else ""), graph_files=tuple(graphs)
@@ -202,6 +203,16 @@ class Planner:
             description="torch graphs" + (", with your graphs" if spec.user_graphs else ""),
             derived_from=("merged",),
         )
+
+
+def _require_references(plan: Plan) -> None:
+    for spec in plan.candidates:
+        is_judged_by_wer = spec.kind == "outside" and spec.limits.precision != "fp32"
+        if is_judged_by_wer and all(case.reference_text is None for case in plan.cases):
+            raise CannotCheckError(
+                f"{spec.name}: with `precision`, a whole runtime is judged by WER alone, and no clip has a "
+                "reference text. Add the texts, or leave out `precision`."
+            )
 
 
 def _limits(table: Artefact, suite: Suite, precision: Precision) -> Limits:

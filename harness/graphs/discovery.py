@@ -57,11 +57,25 @@ def _versions(folder: Path, files: Sequence[Path], variant: str) -> dict[Path, d
         raise CannotCheckError(f"{folder}: has no .onnx file, at its top or in onnx/. Point `onnx` at the export.")
     by_stem: dict[Path, dict[str, Path]] = {}
     for file in found:
-        named = variant and re.fullmatch(rf"(.+)[._-]({re.escape(variant)})", file.stem, re.IGNORECASE)
-        match = named or _TAG.fullmatch(file.stem)
-        stem, tag = (match[1], match[2].lower()) if match else (file.stem, _PLAIN)
+        stem, tag = _stem_and_tag(file, variant)
         by_stem.setdefault(file.with_name(stem), {})[tag] = file
     return by_stem
+
+
+def _stem_and_tag(file: Path, variant: str | None) -> tuple[str, str]:
+    named = variant and re.fullmatch(rf"(.+)[._-]({re.escape(variant.lstrip('._-'))})", file.stem, re.IGNORECASE)
+    match = named or _TAG.fullmatch(file.stem)
+    return (match[1], match[2].lower()) if match else (file.stem, _PLAIN)
+
+
+def without_other_variants(files: Sequence[GraphFile], variant: str | None) -> list[GraphFile]:
+    """A tag of the user's own shows only by its effect: the same inputs as a graph with a shorter name."""
+
+    def is_variant(file: GraphFile, of: GraphFile) -> bool:
+        longer, shorter = (_stem_and_tag(graph.path, variant)[0] for graph in (file, of))
+        return set(file.inputs) == set(of.inputs) and bool(re.match(rf"{re.escape(shorter)}[._-]", longer))
+
+    return [file for file in files if not any(is_variant(file, other) for other in files)]
 
 
 def role_of(inputs: Collection[str], outputs: Collection[str], label: str) -> Role:
