@@ -1,0 +1,22 @@
+"""Every trial. A fault's stage is the first thing that it changes, whatever the gate says."""
+
+from benchmarks.faults.catalogue import (
+    caches,
+    features,
+    harmless,
+    lengths,
+    masks,
+    merges,
+    precision,
+    references,
+    rules,
+    scales,
+    text,
+    tracing,
+)
+
+_KINDS = (
+    *(rules.fault, lengths.fault, masks.fault, features.fault, precision.fault, caches.fault, tracing.fault),
+    *(merges.fault, references.fault, scales.fault, text.fault, features.loading_fault, harmless.change),
+)
+TRIALS = [trial for kind in _KINDS for trial in kind.trials]

@@ -1,0 +1,55 @@
+"""Faults in merging an adapter, and in saving the result."""
+
+import shutil
+
+from benchmarks.faults import making
+from benchmarks.faults.subjects import GRANITE, MARIAN, MOONSHINE
+from benchmarks.faults.trial import Bench, Kind
+from harness.pipelines.loading import attach, merge
+
+fault = Kind("LoRA merge")
+
+
+@fault(GRANITE, "weights", says="scaled by 0.5")
+def merge_scale_halved(bench: Bench) -> None:
+    making.merge_as_if(bench, GRANITE.folder, lora_alpha=4)
+
+
+@fault(GRANITE, "weights", says="scaled by 1.01")
+def merge_scale_one_percent_off(bench: Bench) -> None:
+    making.merge_as_if(bench, GRANITE.folder, lora_alpha=8.08)
+
+
+@fault(MOONSHINE, "weights", says="scaled by 0.5")
+def rslora_merged_as_lora(bench: Bench) -> None:
+    adapter = making.with_adapter(bench, target_modules=["q_proj", "v_proj"], use_rslora=True)
+    making.merge_as_if(bench, adapter, use_rslora=False)
+
+
+@fault(GRANITE, "weights", says="not merged")
+def adapter_not_merged(bench: Bench) -> None:
+    making.save_merged(bench, making.base_model(GRANITE.folder))
+
+
+@fault(GRANITE, "weights", says="still holds an adapter")
+def adapter_left_beside_the_merge(bench: Bench) -> None:
+    for file in GRANITE.folder.glob("adapter_*"):
+        shutil.copy(file, bench.merged)
+
+
+@fault(MARIAN, "weights", says="one matrix")
+def head_merged_into_tied_embeddings(bench: Bench) -> None:
+    model = making.base_model(MARIAN.folder)
+    attach(model, making.with_adapter(bench, target_modules=["lm_head"]))
+    model.lm_head.merge()
+    model.lm_head, model._hf_peft_config_loaded = model.lm_head.get_base_layer(), False
+    making.save_merged(bench, model)
+
+
+@fault(GRANITE, "weights", says="lacks")
+def save_pretrained_renames_keys(bench: Bench) -> None:
+    """What transformers writes for a model that was loaded together with its adapter."""
+    _, model = making.opened(GRANITE.folder)
+    merge(model)
+    model.config.has_lora_adapter = False
+    model.save_pretrained(bench.merged)

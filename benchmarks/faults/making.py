@@ -1,0 +1,65 @@
+"""Makes artefacts as a user would: with peft, torch's exporter and ONNX Runtime's tools."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from onnxruntime.quantization import quantize_dynamic
+
+from benchmarks.faults.edits import json_of
+from benchmarks.faults.trial import Bench
+from harness.families import open_family
+from harness.families.kinds.family import Family, Model
+from harness.pipelines.loading import attach, load_base, load_model, merge, save
+from harness.specs import Settings
+
+
+def opened(folder: Path) -> tuple[Family, Model]:
+    family = open_family(folder, Settings())
+    return family, load_model(family, folder)[0]
+
+
+def base_model(folder: Path) -> Model:
+    return load_base(open_family(folder, Settings()))[0]
+
+
+def write_adapter(model: Path, folder: Path, **lora: Any) -> Path:
+    """Every trainable tensor is moved from its start, and alpha is not r, so that no scale can hide."""
+    adapted = peft.get_peft_model(base_model(model), peft.LoraConfig(r=4, lora_alpha=12, **lora))
+    with torch.no_grad():
+        for weight in adapted.parameters():
+            if weight.requires_grad:
+                weight += 0.02 * torch.randn_like(weight)
+    adapted.save_pretrained(str(folder), save_embedding_layers=False)
+    return folder
+
+
+def with_adapter(bench: Bench, **lora: Any) -> Path:
+    """Makes the trial a suite of its own, whose reference has a new adapter."""
+    adapter = write_adapter(bench.subject.folder, bench.folder / "adapter", **lora)
+    bench.keys |= {"model": bench.subject.model, "adapter": str(adapter), "pipelines": ["merged"]}
+    return adapter
+
+
+def save_merged(bench: Bench, model: Model) -> None:
+    (bench.merged / "model.safetensors").unlink()
+    if hasattr(model.config, "has_lora_adapter"):
+        model.config.has_lora_adapter = False
+    save(model, bench.merged)
+
+
+def merge_as_if(bench: Bench, adapter: Path, **settings: object) -> None:
+    """Merges the adapter under other settings than it has."""
+    misread = shutil.copytree(adapter, bench.folder / "misread")
+    with json_of(misread / "adapter_config.json") as config:
+        config.update(settings)
+    model = base_model(bench.subject.folder)
+    attach(model, misread)
+    merge(model)
+    save_merged(bench, model)
+
+
+def quantise(file: Path) -> None:
+    quantize_dynamic(file, file, op_types_to_quantize=["MatMul"])

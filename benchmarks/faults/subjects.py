@@ -1,0 +1,75 @@
+"""The models that faults are planted in, each with four short clean cases."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import soundfile
+import soxr
+
+from harness.config import Config, Suite
+from harness.engine.gate import Options
+from harness.engine.release import export_suite
+
+REPOSITORY = Path(__file__).parents[2]
+_CLIPS = REPOSITORY / "clips"
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    cases: tuple[str, ...] = ("en_2", "en_6", "en_7", "pt_1")
+    hub_id: str | None = None
+    stereo_rate: int | None = None
+    """Set to store the clips as a recorder would."""
+
+    @property
+    def folder(self) -> Path:
+        return REPOSITORY / "models" / self.name
+
+    @property
+    def model(self) -> str:
+        return self.hub_id or str(self.folder)
+
+    def write_clips(self, folder: Path) -> Path:
+        rows = [json.loads(line) for file in _CLIPS.glob("*.jsonl") for line in file.read_bytes().splitlines()]
+        rows = [row for row in rows if row["id"] in self.cases]
+        for row in rows:
+            if "audio_filepath" in row:
+                row["audio_filepath"] = str(self._recorded(_CLIPS / row["audio_filepath"], folder))
+        manifest = folder / "clips.jsonl"
+        manifest.write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
+        return manifest
+
+    def _recorded(self, clip: Path, folder: Path) -> Path:
+        if not self.stereo_rate:
+            return clip
+        samples, rate = soundfile.read(clip, always_2d=True)
+        file = folder / f"{clip.stem}.wav"
+        soundfile.write(file, soxr.resample(samples, rate, self.stereo_rate).repeat(2, axis=1), self.stereo_rate)
+        return file
+
+    def export(self, exports: Path) -> Path:
+        """What `equiv export` writes for it, made unless it is there already."""
+        out = exports / self.name
+        if not out.exists():
+            exports.mkdir(parents=True, exist_ok=True)
+            config = Config(exports, {self.name: Suite(model=self.model, clips=str(self.write_clips(exports)))})
+            checked = export_suite(config, self.name, out, Options(exports, probes=False, audio=False), silently)
+            if not out.exists():
+                raise RuntimeError(f"{self.name} does not export: {checked.result.error or checked.findings}")
+        return out
+
+
+def silently(label: str, done: int, total: int) -> None:
+    """Progress that is not shown."""
+
+
+WHISPER = Subject("whisper-tiny", hub_id="openai/whisper-tiny")
+GRANITE = Subject("granite-mini")
+QWEN = Subject("qwen2-audio-mini")
+MOONSHINE = Subject("moonshine-mini")
+MARIAN = Subject("marian-mini", ("es_1", "es_2", "es_3", "es_7"))
+CTC = Subject("wav2vec2-mini")
+RECORDER = Subject("wav2vec2-mini", stereo_rate=44100)
+CLASSIFIER = Subject("lone-graph")
