@@ -21,6 +21,9 @@ class Outline:
 def cases_of(config: Config, name: str) -> list[Case]:
     suite = config.suites[name]
     cases = read_cases(local(suite.clips, config.root))
+    if local(suite.model, config.root).is_file():
+        # A lone graph gives labels, not words.
+        cases = [replace(case, reference_text=None) for case in cases]
     return [replace(case, language=case.language or suite.language) for case in cases]
 
 
@@ -30,8 +33,6 @@ def outline(config: Config, name: str) -> Outline:
     not_checked = []
     if model.is_file():
         applicable = _for_a_graph(suite)
-        # A lone graph gives labels, not words.
-        cases = [replace(case, reference_text=None) for case in cases]
     else:
         has_adapter = suite.adapter or (model / "adapter_config.json").exists()
         applicable = ["merged"] if has_adapter or suite.merged else []
