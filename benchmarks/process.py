@@ -16,7 +16,7 @@ import tomli_w
 
 from harness.results import Results
 
-EQUIV = [str(Path(sys.executable).with_name("equiv")), "check"]
+EQUIV = [sys.executable, "-m", "harness", "check"]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "equivalence"]
 
 

@@ -82,9 +82,8 @@ def main() -> None:
     run = expect(0, measure([*EQUIV, "--update", "--no-cache"], folder, folder / "cache", watch_memory=True))
     weights = sum(file.stat().st_size for file in (folder / "model").glob("*.safetensors"))
     print(run.output)
-    print(
-        f"{run.seconds:.0f} s; peak {run.peak_bytes / 1e9:.1f} GB, {run.peak_bytes / weights:.2f} times the {weights / 1e9:.1f} GB of weights"
-    )
+    print(f"{run.seconds:.0f} s, with {weights / 1e9:.1f} GB of weights")
+    print(f"peak memory {run.peak_bytes / 1e9:.1f} GB, {run.peak_bytes / weights:.2f} times the weights")
 
 
 if __name__ == "__main__":
