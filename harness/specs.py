@@ -39,6 +39,8 @@ class GraphFile:
     outputs: tuple[str, ...]
     sidecars: tuple[str, ...]
     metadata: dict[str, str]
+    quantises_dynamically: bool = False
+    """Whether it scales activations by their range over all positions."""
 
 
 @dataclass(frozen=True)

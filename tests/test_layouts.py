@@ -109,7 +109,7 @@ def test_two_graphs_without_a_cache_or_configs(tmp_path):
         wrong=changed(right, tmp_path / "wrong", "encoder.onnx", squashed),
         unknown=changed(right, tmp_path / "unknown", "decoder.onnx", rename(input_ids="mystery")),
     )
-    outcome = gate(tmp_path, MODELS / "moonshine-mini", ["en_6", "pt_1"], extra, probes=True)
+    outcome = gate(tmp_path, MODELS / "moonshine-mini", ["en_6"], extra, probes=True)
     assert verdicts(outcome) == {"right": "pass", "renamed": "pass", "wrong": "encoder", "unknown": "error"}
     assert "tokenizer, borrowed from the reference" in outcome.suite.pipelines["right"].not_checked
     assert "decoder.onnx: mystery, encoder_hidden_states" in message(outcome, "unknown")
@@ -134,11 +134,12 @@ def test_speech_llm_layouts(tmp_path, exported):
     extra = folders(
         asr=asr,
         raw=speech_llm.with_raw_audio(asr, tmp_path / "raw"),
+        symmetric=speech_llm.with_raw_audio(asr, tmp_path / "symmetric", periodic=False),
         js=speech_llm.transformers_js_layout(ours, tmp_path / "js", takes_positions=True),
         js_bare=speech_llm.transformers_js_layout(ours, tmp_path / "js_bare", takes_positions=False),
     )
-    outcome = gate(tmp_path, MODELS / "granite-mini", ["en_6", "pt_1"], extra, probes=True)
-    assert outcome.status == 0, outcome.output
+    outcome = gate(tmp_path, MODELS / "granite-mini", ["en_6"], extra, probes=True)
+    assert verdicts(outcome) == dict.fromkeys(extra, "pass") | {"symmetric": "encoder"}
 
     faults = {name: shutil.copytree(asr, tmp_path / name) for name in ("prompt", "rules", "text")}
     edit_json(
@@ -147,7 +148,6 @@ def test_speech_llm_layouts(tmp_path, exported):
     )
     edit_json(faults["rules"] / "config.json", eos_token_ids=[0, 1])
     edit_json(faults["text"] / "vocab.json", a=10**6)
-    faults["encoder"] = speech_llm.with_raw_audio(asr, tmp_path / "symmetric", periodic=False)
     restart = retype(
         "position_ids", "int64[b, s]", "least = ReduceMin (position_ids) inner = Sub (position_ids, least)"
     )

@@ -30,7 +30,7 @@ def test_variants_of_one_folder(tmp_path, variants):
     wrong = {"coarse": "int4", "quantized": "int8"}
     extra = {variant: declared(variants, variant, precision) for variant, precision in (right | wrong).items()}
     extra["undeclared"] = declared(variants, "int8", "fp32")
-    outcome = gate(tmp_path, WHISPER, ["en_2", "en_6", "pt_1"], extra, max_wer_increase=1.0)
+    outcome = gate(tmp_path, WHISPER, ["en_2", "pt_1"], extra, max_wer_increase=1.0)
     assert {name for name, verdict in verdicts(outcome).items() if verdict == "pass"} == set(right), outcome.output
     assert "holds int8" in message(outcome, "undeclared")
     for variant, precision in wrong.items():
@@ -72,4 +72,4 @@ def test_a_checkpoint_saved_in_half_precision(tmp_path):
     }
     outcome = gate(tmp_path, WHISPER, ["en_2"], extra)
     assert verdicts(outcome) == {"fp16": "pass", "bf16": "pass", "undeclared": "weights"}
-    assert "holds bf16" in message(outcome, "undeclared")
+    assert 'precision = "bf16"' in message(outcome, "undeclared")

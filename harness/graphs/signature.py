@@ -53,4 +53,5 @@ def read_signature(file: Path) -> GraphFile:
         outputs=tuple(value.name for value in model.graph.output),
         sidecars=tuple(sorted({entry.value for entry in locations if entry.key == "location"})),
         metadata={entry.key: entry.value for entry in model.metadata_props},
+        quantises_dynamically=any("DynamicQuantize" in node.op_type for g in walk(model.graph) for node in g.node),
     )

@@ -29,6 +29,7 @@ PROBE_ALLOWANCE = 10
 RUN = 16
 """Cached steps are judged so many at a time."""
 _SHORT_RUN = 4
+_TIMES_ROUNDING = 2
 
 
 def steps_kl(trace: Trace) -> list[float]:
@@ -68,19 +69,9 @@ def overspent(clips: Sequence[Trace], precision: Precision) -> list[str]:
     return over
 
 
-def _rounding(noise: Sequence[float], first_error: float) -> float:
-    """How far rounding alone can part a cached step from the uncached pass.
-
-    Step 0 uses no cache. If it differs too, activations are scaled by the whole input, which parts them further.
-    """
-    usual = median(noise)
-    return 2 * usual + 6 * min(first_error, usual)
-
-
 def cache_tolerance(traces: Sequence[Trace], precision: Precision) -> float:
-    windows = [window for trace in traces for window in trace.windows if window.cache_noise]
-    usual = median([_rounding(window.cache_noise, window.cache_errors[0]) for window in windows] or [0.0])
-    return max(BUDGETS[precision].cache_error, usual)
+    noise = [median(window.cache_noise) for trace in traces for window in trace.windows if window.cache_noise]
+    return max(BUDGETS[precision].cache_error, _TIMES_ROUNDING * median(noise or [0.0]))
 
 
 def miswired_step(trace: Trace, tolerance: float) -> int | None:
@@ -90,7 +81,7 @@ def miswired_step(trace: Trace, tolerance: float) -> int | None:
         errors = window.cache_errors
         for start in range(1, len(errors))[: max(len(errors) - _SHORT_RUN, 1)]:
             run = slice(start, start + RUN)
-            rounding = _rounding(window.cache_noise[run], errors[0]) * (2 if len(errors[run]) < _SHORT_RUN else 1)
+            rounding = _TIMES_ROUNDING * median(window.cache_noise[run]) * (2 if len(errors[run]) < _SHORT_RUN else 1)
             if min(errors[start], median(errors[run])) > max(tolerance, rounding):
                 return offset + start
         offset += len(window.errors)

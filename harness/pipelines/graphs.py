@@ -13,6 +13,7 @@ from harness.graphs.layouts.driver import Driver, encodes_batch
 from harness.graphs.layouts.frames import Frames
 from harness.graphs.protocol import HIDDEN
 from harness.judge import budget
+from harness.judge.causes import default_stage
 from harness.pipelines import weights
 from harness.pipelines.assembly import Ports, drivers_for, layout_error, open_ports
 from harness.pipelines.candidate import ModelCandidate, NotApplicableError
@@ -24,6 +25,8 @@ from harness.specs import CandidateSpec, ReferenceSpec
 from harness.trace import CandidateProfile, Crash, ReferenceProfile, Trace, Window
 
 _NO_BATCH = "the graphs declare no batch axis, or no mask for the padding"
+# An uncached pass rounds all positions on one scale, and so more coarsely than a cached step does.
+_DYNAMIC_SCALES = 4
 
 
 class Graphs(ModelCandidate):
@@ -34,7 +37,7 @@ class Graphs(ModelCandidate):
 
     @cached_property
     def ports(self) -> Ports:
-        self.stage = "weights" if self._torch else "encoder"
+        self.stage = "weights" if self._torch else default_stage(self.spec)
         return open_ports(self.spec, self._threads, self.family.graphs(self._torch.model) if self._torch else {})
 
     @cached_property
@@ -140,7 +143,12 @@ class Graphs(ModelCandidate):
         """A wiring fault moves the cached steps further from the uncached pass than rounding does."""
         uncached = _uncached(session, reference, cached)
         window.cache_errors = step_errors(cached, uncached)
-        window.cache_noise = step_errors(_uncached(session.shaken(), reference, cached), uncached)
+        noise = step_errors(_uncached(session.shaken(), reference, cached), uncached)
+        # What the user's own back end does cannot be seen.
+        is_dynamic = self.spec.user_graphs or any(
+            file.quantises_dynamically for file in self.spec.graph_files if "logits" in file.outputs
+        )
+        window.cache_noise = [value * (_DYNAMIC_SCALES if is_dynamic else 1) for value in noise]
 
     def _frames(self, window: Window, features: Tensors, reference: Pass, free: bool) -> Window:
         if list(self.ports) != ["encoder"]:

@@ -7,8 +7,8 @@ from harness.decoding import loop
 from harness.families.kinds.generative import GenerativeFamily
 from harness.graphs.layouts.driver import BeamByBeam, Driver
 
-# Enough to flip the rounding of quantised activations, and too little to move the logits by itself.
-_SHAKE = 1e-4
+# Enough to flip the rounding of quantised activations, and too little to move the logits much by itself.
+_SHAKE = 1e-3
 
 
 class Session:
