@@ -140,9 +140,11 @@ def load_config(file: Path) -> Config:
         raise CannotCheckError(
             f"{file}: not found. Write one with `equiv init --model M --clips C`, or give --config FILE."
         ) from None
-    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
+    except (OSError, UnicodeError) as error:
+        raise CannotCheckError(f"{file}: cannot be read as UTF-8 text: {error}") from None
+    except tomllib.TOMLDecodeError as error:
         raise CannotCheckError(
-            f"{file}: cannot be read as UTF-8 TOML: {error}. Put paths with backslashes in single quotes."
+            f"{file}: is not valid TOML: {error}. Text needs quotes, and a path with backslashes single ones."
         ) from None
     return Config(file.absolute().parent, _validate(table, str(file)), file.absolute())
 
@@ -168,5 +170,7 @@ def _validate(table: Mapping[str, object], origin: str) -> dict[str, Suite]:
                 message = f"unknown key{nearest(place[-1], list(owner.model_fields))}"
             elif problem["type"] == "missing":
                 message = "this key is required"
+            elif isinstance(problem["input"], str | int | float) and problem["type"] != "value_error":
+                message += f", not {problem['input']!r}"
             problems.append(f"{origin}: {'.'.join(place)}: {message}")
         raise CannotCheckError("\n".join(problems)) from None

@@ -35,7 +35,7 @@ def empty_cache(tmp_path, monkeypatch, request):
     ("table", "words"),
     [
         ({"max_were": 0.1}, ["equivalence.toml", "suites.suite.max_were", "did you mean 'max_wer'"]),
-        ({"tolerance": "small"}, ["equivalence.toml", "suites.suite.tolerance", "number"]),
+        ({"tolerance": "small"}, ["equivalence.toml", "suites.suite.tolerance", "number, not 'small'"]),
         ({"pipelines": ["onxx"]}, ["did you mean 'onnx'"]),
         ({"pipelines": ["merged"]}, ["no adapter"]),
         ({"extra": {"app": {"comand": ["x"]}}}, ["suites.suite.extra.app.comand", "did you mean 'command'"]),

@@ -1,5 +1,6 @@
 """`equiv init`, `accept` and `export`, and the switches of `check`."""
 
+import os
 import shlex
 import shutil
 
@@ -7,7 +8,18 @@ import pytest
 
 from harness.config import load_config
 from tests.gate import check, equiv, write_clips
-from tests.projects import MARIAN, SENTENCES, edited_rows, golden_file, record, run, write_project
+from tests.projects import (
+    MARIAN,
+    SENTENCES,
+    edited_json,
+    edited_rows,
+    finish,
+    golden_file,
+    record,
+    run,
+    start,
+    write_project,
+)
 
 INIT = ("init", "--model", MARIAN, "--clips", "clips.jsonl", "--pipelines", "native")
 
@@ -125,6 +137,13 @@ def test_export_never_overwrites(tmp_path, out):
     (tmp_path / "dist" / "mine.txt").write_text("mine")
     assert equiv(tmp_path, "export", "--out", out).status == 2
     assert [file.read_text() for file in (tmp_path / "dist").iterdir()] == ["mine"]
+
+
+def test_a_transcript_that_the_output_cannot_encode_is_escaped(tmp_path):
+    with edited_json(record(tmp_path)) as golden:
+        golden["cases"]["es_1"]["text"] = "Доброго ранку."
+    status, output = finish(start(tmp_path, env=os.environ | {"PYTHONIOENCODING": "cp1252"}))
+    assert (status, "\\u0414" in output) == (1, True)
 
 
 def test_the_rerun_command_of_a_case_runs_only_that_case(tmp_path):
