@@ -11,4 +11,8 @@ def names(items: Sequence[str], shown: int = 3) -> str:
 
 def side_by_side(texts: dict[str, str]) -> list[str]:
     width = max(map(len, texts))
-    return [f"{name:<{width}}  {text[:_SHOWN_TEXT]}{'...' * (len(text) > _SHOWN_TEXT)}" for name, text in texts.items()]
+    return [f"{name:<{width}}  {_shortened(text) or '(no text)'}" for name, text in texts.items()]
+
+
+def _shortened(text: str) -> str:
+    return text[:_SHOWN_TEXT] + "..." * (len(text) > _SHOWN_TEXT)

@@ -31,7 +31,7 @@ def write_adapter(model: Path, folder: Path, **lora: Any) -> Path:
     with torch.no_grad():
         for weight in adapted.parameters():
             if weight.requires_grad:
-                weight += 0.02 * torch.randn_like(weight)
+                weight.add_(0.02 * torch.randn_like(weight))
     adapted.save_pretrained(str(folder), save_embedding_layers=False)
     return folder
 

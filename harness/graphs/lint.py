@@ -16,14 +16,14 @@ _QUANTISED = ("MatMulNBits", "MatMulInteger", "ConvInteger", "DequantizeLinear",
 _HALF: dict[int, str] = {onnx.TensorProto.FLOAT16: "fp16", onnx.TensorProto.BFLOAT16: "bf16"}
 _SEQUENCES = ("input_ids", "decoder_input_ids", "inputs_embeds", "input_values", "tokens", "attention_mask")
 _SMALLEST_WEIGHT = 16
+_FOLDED = " (perhaps only folded with a norm)"
 _DECODER: tuple[Stage, ...] = ("prefill", "step")
 _STAGES: dict[str, tuple[Stage, ...]] = {"encoder": ("encoder",), "embed": ("embed",), "whole": ("encoder", *_DECODER)}
 
 
 def fingerprint(values: Array) -> tuple[float, float, float]:
     """Unchanged by transposing or reshaping, as exporters do."""
-    flat = np.abs(values.reshape(-1))
-    return flat.size, float(flat.sum(dtype=np.float64)), float(flat.max(initial=0))
+    return values.size, float(np.abs(values).sum(dtype=np.float64)), float(values.max(initial=0))
 
 
 def rounded_to(values: Array) -> str | None:
@@ -88,7 +88,7 @@ def _strays(
     file: GraphFile, nodes: list[onnx.NodeProto], tensors: list[onnx.TensorProto], weights: Array
 ) -> dict[str, str | None]:
     """The initializers that are not in the checkpoint, and what each was rounded to."""
-    readers = {name: node.name for node in nodes for name in node.input}
+    readers = {name: node for node in nodes for name in node.input}
     strays = {}
     for tensor in tensors:
         if tensor.data_type != onnx.TensorProto.FLOAT:
@@ -99,6 +99,11 @@ def _strays(
         is_named = "weight" in tensor.name or "bias" in tensor.name
         is_filler = not is_named and values.min() == values.max()
         if not is_filler and not np.isclose(weights, fingerprint(values), rtol=1e-6, atol=0).all(axis=1).any():
-            reader = None if is_named else readers.get(tensor.name)
-            strays[f"{tensor.name} (in {reader})" if reader else tensor.name] = rounded_to(values)
-    return strays
+            strays[_label(tensor.name, readers.get(tensor.name), is_named)] = rounded_to(values)
+    return dict(sorted(strays.items(), key=lambda stray: stray[0].endswith(_FOLDED)))
+
+
+def _label(name: str, reader: onnx.NodeProto | None, is_named: bool) -> str:
+    if reader and reader.op_type == "Conv":
+        return name + _FOLDED
+    return f"{name} (in {reader.name})" if reader and not is_named else name

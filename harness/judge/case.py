@@ -31,6 +31,10 @@ def first_divergence(trace: Trace) -> Divergence | None:
     return None
 
 
+def _place(flip: Divergence, unit: str = "step") -> str:
+    return f"{unit} {flip.step}" + f", after {flip.after[-40:]!r}" * bool(flip.after)
+
+
 class CaseJudge:
     def __init__(self, evidence: Evidence, spec: CandidateSpec, locator: Locator) -> None:
         self._evidence, self._spec = evidence, spec
@@ -80,7 +84,10 @@ class CaseJudge:
         headline = _CRASHES.get(stage, "it crashed")
         if stage != crash.stage:
             headline = f"it crashed, because {HEADLINES[stage]} differs from native"
-        return Symptom(stage, headline, [crash.message], crash.step, is_numeric=True)
+        message = crash.message.removeprefix("ShapeError: ")
+        if message != crash.message:
+            headline = f"{HEADLINES[stage]} differs from native in shape"
+        return Symptom(stage, headline, [message], crash.step, is_numeric=True)
 
     def _numbers(self, case: str, trace: Trace, native: Trace) -> Symptom:
         tolerance = self._locator.tolerance(case)
@@ -104,8 +111,8 @@ class CaseJudge:
         details = [detail + "; encoder and prefill agree" * (stage == "step")]
         if pattern := trace.windows[index].pattern:
             details.append(pattern)
-        if flip := first_divergence(trace):
-            details.append(f"the tokens part at {unit} {flip.step}, after {flip.after[-40:]!r}")
+        if (flip := first_divergence(trace)) and flip.step != step:
+            details.append(f"the tokens part at {_place(flip, unit)}")
         headline = f"{HEADLINES[stage]} differs from native"
         return Symptom(stage, headline, details, step, self._locator.advice(stage, trace), is_numeric=True)
 
@@ -151,7 +158,7 @@ class CaseJudge:
         gap = max((window.divergence.gap if window.divergence else math.inf for window in parted), default=math.inf)
         if not flip or gap > 2 * tolerance:
             detail = (
-                f"at step {flip.step}, after {flip.after[-40:]!r}"
+                f"at {_place(flip)}"
                 if flip
                 else f"{len(trace.tokens)} tokens ({trace.stop}) where native has {len(native.tokens)} ({native.stop})"
             )
@@ -165,7 +172,7 @@ class CaseJudge:
         stage: Stage = (
             "graph" if self._spec.kind == "rewrite" else "encoder" if single else "step" if flip.step else "prefill"
         )
-        detail = f"step {flip.step}, after {flip.after[-40:]!r}: they are {gap:.2g} apart (tolerance {tolerance:.2g})"
+        detail = f"{_place(flip)}: they are {gap:.2g} apart (tolerance {tolerance:.2g})"
         if is_tie:
             return Symptom(
                 stage,

@@ -1,6 +1,7 @@
 """What checkpoints and graphs have in common: their own files, and a run that says where it crashed."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
@@ -16,7 +17,8 @@ from harness.pipelines.protocols import Pass, describe
 from harness.pipelines.vocabulary import splitting_difference, vocabulary_difference
 from harness.results import Stage
 from harness.specs import CandidateSpec, ReferenceSpec
-from harness.trace import CandidateProfile, Crash, Location, ReferenceProfile, Trace, Window
+from harness.trace import CandidateProfile, Conduct, Crash, Location, ReferenceProfile, Trace, Window
+from harness.wording import names
 
 
 class NotApplicableError(Exception):
@@ -52,6 +54,7 @@ class ModelCandidate(ABC):
         own, family = self.family.own, self.family
         self.stage = "rules"
         profile.conduct = family.conduct()
+        profile.hints["prompt"] = self._prompt_words(profile.conduct)
         self.stage = "text"
         if difference := vocabulary_difference(family, self.reference_family):
             profile.differences["text"] = difference
@@ -67,6 +70,15 @@ class ModelCandidate(ABC):
         }
         profile.not_checked = [f"{name}, borrowed from the reference" for name, lacks in borrowed.items() if lacks]
         return profile
+
+    def _prompt_words(self, conduct: Conduct) -> list[str]:
+        """What the ids mean that only one side's prompt has."""
+        for label, ids in self.reference_profile.conduct.prompts.items():
+            ours, theirs = Counter(conduct.prompts.get(label, [])), Counter(ids)
+            if odd := (theirs - ours) + (ours - theirs):
+                words = [f"{token} is {self.reference_family.tokenizer.decode([token])!r}" for token in odd]
+                return [f"Id {names(words, 6)}."]
+        return []
 
     @cached_property
     def _has_other_features(self) -> bool:

@@ -10,7 +10,7 @@ from harness.cases.item import Item
 from harness.decoding import loop
 from harness.families.kinds.family import Model
 from harness.families.kinds.generative import GenerativeFamily
-from harness.graphs.protocol import HIDDEN
+from harness.graphs.protocol import HIDDEN, WAVEFORM
 from harness.judge.tolerance import CEILING
 from harness.pipelines import weights
 from harness.pipelines.candidate import ModelCandidate
@@ -76,7 +76,9 @@ class Checkpoint(ModelCandidate):
             return logits
 
         if path is None or family.prompt(item.case.language, after) != reference.prompt:
-            generated = family.generate(model, features, item.case.language)
+            # A speech LLM's features hold its prompt, which must be its own.
+            own = family.features(list(features[WAVEFORM])) if WAVEFORM in features else features
+            generated = family.generate(model, own, item.case.language)
             window.prompt, path = generated.prompt, generated.path
         transcribe(window, family, path)
         margin = float("inf")

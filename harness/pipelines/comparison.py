@@ -4,7 +4,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from harness.arrays import Array, absolute_error, log_softmax, scale_between
+from harness.arrays import Array, absolute_error, log_softmax, relative_error, scale_between
 from harness.families.kinds.family import Family
 from harness.judge.tolerance import FLOOR
 from harness.pipelines.protocols import Pass
@@ -32,7 +32,8 @@ def step_kl(actual: Array, expected: Array) -> list[float]:
 
 
 def _pattern(actual: Array, expected: Array) -> str | None:
-    if ratio := scale_between(actual, expected):
+    ratio = scale_between(actual, expected)
+    if ratio and relative_error(ratio * expected, actual) < 0.01:
         return f"the logits are {ratio:.4g} times native's, as when an output scale is lost or repeated"
     errors = actual - expected
     if len(errors) > 2 and errors.std(axis=0).max() < np.abs(errors).max() / 100:

@@ -4,9 +4,12 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file
+from transformers.integrations.peft import PeftAdapterMixin
 
 from harness.errors import CannotCheckError
 from harness.families.kinds.family import Family, Model
@@ -48,9 +51,20 @@ def load_base(family: Family) -> tuple[Model, list[str]]:
         raise CannotCheckError(f"{family.folder}: transformers cannot load the model: {describe(error)}") from None
 
 
+def adapter_tensors(adapter: Path) -> dict[str, torch.Tensor]:
+    file = adapter / "adapter_model.safetensors"
+    return load_file(file) if file.exists() else torch.load(file.with_suffix(".bin"), "cpu", weights_only=True)
+
+
 def attach(model: Model, adapter: Path) -> None:
     try:
-        model.load_adapter(str(adapter))
+        # Left to itself, transformers finds no .bin file, and silently leaves out DoRA's magnitudes.
+        tensors = {
+            name + ".weight" * name.endswith("lora_magnitude_vector"): tensor
+            for name, tensor in adapter_tensors(adapter).items()
+        }
+        # wav2vec2 has another method of this name, for its language adapters.
+        PeftAdapterMixin.load_adapter(model, str(adapter), adapter_state_dict=tensors)
     except Exception as error:
         raise CannotCheckError(
             f"{adapter}: the adapter does not fit the model: {describe(error)}. Is `model` its base model?"
@@ -58,8 +72,12 @@ def attach(model: Model, adapter: Path) -> None:
     model.eval().requires_grad_(False)
 
 
+def adapter_layers(module: torch.nn.Module) -> list[Any]:
+    return [part for part in module.modules() if hasattr(part, "adapter_layer_names")]
+
+
 def has_adapter(module: torch.nn.Module) -> bool:
-    return any(hasattr(part, "enable_adapters") and hasattr(part, "adapter_layer_names") for part in module.modules())
+    return bool(adapter_layers(module))
 
 
 def merge(model: Model) -> None:

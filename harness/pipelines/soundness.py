@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 
 from harness.arrays import Array, absolute_error
 from harness.families.kinds.family import Model
+from harness.pipelines.loading import adapter_layers, adapter_tensors
 from harness.wording import names
 
 Logits = Callable[[], Array]
@@ -40,7 +40,7 @@ def unloaded_weights(model: Model, missing: list[str], logits: Logits) -> str | 
     if not reads_any(model, missing, logits):
         return None
     return (
-        f"{len(missing)} of the model's weights are not in its files, and were filled in at random\n"
+        f"the model's files lack {len(missing)} of its weights, which loading filled in at random\n"
         f"{names(missing)}\nThe checkpoint is incomplete, or its keys are named for another class."
     )
 
@@ -51,8 +51,7 @@ def _fingerprint(tensor: torch.Tensor) -> tuple[int, bytes]:
 
 def unloaded_adapter(model: Model, adapter: Path) -> str | None:
     """By value, since transformers renames keys while it loads them."""
-    file = adapter / "adapter_model.safetensors"
-    stored = load_file(file) if file.exists() else torch.load(adapter / "adapter_model.bin", "cpu", weights_only=True)
+    stored = adapter_tensors(adapter)
     state = model.state_dict()
     in_model, in_file = ({_fingerprint(tensor) for tensor in tensors.values()} for tensors in (state, stored))
     if unused := [name for name, tensor in stored.items() if _fingerprint(tensor) not in in_model]:
@@ -66,9 +65,12 @@ def unloaded_adapter(model: Model, adapter: Path) -> str | None:
 
 
 def idle_adapter(model: Model, logits: Logits, with_adapter: Array) -> str | None:
-    model.disable_adapters()
+    # The model's own enable_adapters() would leave `modules_to_save` off.
+    for layer in adapter_layers(model):
+        layer.enable_adapters(False)
     difference = change(logits(), with_adapter)
-    model.enable_adapters()
+    for layer in adapter_layers(model):
+        layer.enable_adapters(True)
     model.requires_grad_(False)
     if difference > NO_CHANGE:
         return None

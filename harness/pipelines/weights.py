@@ -79,14 +79,14 @@ def encoder_digest(model: Model, modules: list[torch.nn.Module]) -> str | None:
 def weights_difference(model: Model, missing: list[str], reference: Tensors, precision: Precision) -> str | None:
     """Which tensors are not base plus adapter. `reference` holds the sketches `base/NAME` and `merged/NAME`."""
     expected = {key.removeprefix("merged/"): value for key, value in reference.items() if key.startswith("merged/")}
-    if absent := [name for name in expected if name in missing]:
+    if absent := [name for name in missing if name in expected]:
         return (
             f"the checkpoint lacks {len(absent)} of the model's {len(expected)} tensors\n{names(absent)}\n"
             "Its keys were probably renamed when it was saved, as happens to a model that was loaded with an adapter: "
             "save it with save_original_format=False."
         )
     tensors = _floats(model)
-    sketches = {name: _sketch(tensors[name]) for name in expected if name in tensors}
+    sketches = {name: _sketch(tensor) for name, tensor in tensors.items() if name in expected}
     wrong = {
         name: sketch
         for name, sketch in sketches.items()

@@ -6,6 +6,7 @@ from benchmarks.faults import edits, making
 from benchmarks.faults.boards import KeepsAudio, KeepsCache, put_on_board
 from benchmarks.faults.subjects import GRANITE, MARIAN, MOONSHINE, QWEN, WHISPER
 from benchmarks.faults.trial import Bench, Kind
+from harness.families.kinds.cache import cache_names
 
 fault = Kind("cache and state")
 
@@ -38,11 +39,9 @@ def one_tensor_for_all_example_caches(bench: Bench) -> None:
 
 @fault(MOONSHINE, "step")
 def cache_kept_in_fp16(bench: Bench) -> None:
-    for layer in range(2):
-        nodes = (
-            "half = Cast <to = 10> (x)  doubled = Add(half, half)  back = Sub(doubled, half)  y = Cast <to = 1> (back)"
-        )
-        edits.splice(bench.onnx / "decoder.onnx", f"present.{layer}.decoder.value", nodes)
+    nodes = "half = Cast <to = 10> (x)  y = Cast <to = 1> (half)"
+    for name in cache_names("present", 2, "decoder."):
+        edits.splice(bench.onnx / "decoder.onnx", name, nodes)
 
 
 @fault(MARIAN, "prefill", says="state")

@@ -23,7 +23,7 @@ def two_letters_swapped(bench: Bench) -> None:
 @fault(MARIAN, "text")
 def letter_dropped_as_special(bench: Bench) -> None:
     with edits.json_of(bench.onnx / "tokenizer_config.json") as config:
-        config["extra_special_tokens"] = ["z"]
+        config["extra_special_tokens"] = ["y"]
 
 
 @fault(RECORDER, "text")
