@@ -10,7 +10,7 @@ _stock_linear, _stock_isin = torch.nn.functional.linear, torch.isin
 _SMALLEST_WEIGHT = 1 << 16
 
 
-def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     is_plain = weight.is_cpu and weight.dtype == input.dtype == torch.float32 and weight.ndim == 2 and input.ndim > 1
     if torch.compiler.is_compiling() or not (is_plain and weight.numel() >= _SMALLEST_WEIGHT and input.numel()):
         return _stock_linear(input, weight, bias)
@@ -18,7 +18,7 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     return output
 
 
-def _isin(elements: Any, members: Any, **options: Any) -> torch.Tensor:
+def isin(elements: Any, members: Any, **options: Any) -> torch.Tensor:
     if (
         options
         or not all(isinstance(x, torch.Tensor) and x.is_cpu and x.dtype == torch.int64 for x in (elements, members))
@@ -33,7 +33,7 @@ def configure(threads: int) -> None:
     torch.set_grad_enabled(False)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     # Suppressing tokens calls this over the whole vocabulary at every step; torch's takes a millisecond.
-    torch.isin = _isin  # type: ignore[assignment]
+    torch.isin = isin  # type: ignore[assignment]
     # torch multiplies fp32 matrices with MKL, which runs at half of oneDNN's speed on AMD processors.
     if torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
-        torch.nn.functional.linear = _linear
+        torch.nn.functional.linear = linear
