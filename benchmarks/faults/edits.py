@@ -59,7 +59,7 @@ def graph_of(file: Path) -> Iterator[onnx.GraphProto]:
 def change_weights(file: Path, part_of_name: str, change: Callable[[Array], Array]) -> None:
     with graph_of(file) as graph:
         chosen = [t for t in graph.initializer if part_of_name in t.name and t.data_type == onnx.TensorProto.FLOAT]
-        assert chosen, f"{file} has no {part_of_name!r} among {[tensor.name for tensor in graph.initializer]}"
+        assert chosen, f"{file} has no {part_of_name!r}"
         for tensor in chosen:
             values = numpy_helper.to_array(tensor)
             tensor.CopyFrom(numpy_helper.from_array(change(values).astype(values.dtype), tensor.name))

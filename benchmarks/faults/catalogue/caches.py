@@ -18,7 +18,9 @@ def cached_position_off_by_one(bench: Bench) -> None:
 
 @fault(WHISPER, "step")
 def positions_after_the_prompt_off_by_one(bench: Bench) -> None:
-    edits.change_weights(bench.onnx / "decoder.onnx", "embed_positions", lambda t: np.r_[t[:4], t[5:], t[-1:]])
+    """The exporter gives the table of positions no name, so it is known by its shape."""
+    decoder = bench.onnx / "decoder.onnx"
+    edits.change_weights(decoder, "", lambda t: np.r_[t[:4], t[5:], t[-1:]] if t.shape == (448, 384) else t)
 
 
 @fault(MARIAN, "step", says="length limit")
