@@ -11,6 +11,9 @@ from harness.arrays import Array, log_softmax
 from harness.decoding.rules import Search
 
 
+_BANNED = -1e9
+
+
 class Decoder(Protocol):
     def step(self, tokens: Array) -> Array:
         """[batch] ids to [batch, vocabulary] logits."""
@@ -61,7 +64,7 @@ def _beam_search(decoder: Decoder, start: Start, search: Search) -> Decoded:
     margins = [float("inf")]
     logits = start()
     while True:
-        scores = np.nan_to_num(search.scores(paths, log_softmax(logits)) + totals[:, None], nan=-1e9, neginf=-1e9)
+        scores = np.nan_to_num(search.scores(paths, log_softmax(logits)) + totals[:, None], nan=_BANNED, neginf=_BANNED)
         top = np.argpartition(scores, -considered, axis=None)[-considered:]
         top = top[np.lexsort((top, -scores.flat[top]))]
         length = len(paths[0]) + 1
@@ -71,14 +74,14 @@ def _beam_search(decoder: Decoder, start: Start, search: Search) -> Decoded:
             path, score = [*paths[row], token], float(scores[row, token])
             if not search.ends(path):
                 growing.append((score, row, path))
-            elif rank < width:
+            elif rank < width and score > _BANNED / 2:
                 finished.append((score / length**rules.length_penalty, path))
         finished = sorted(finished, key=lambda beam: -beam[0])[:width]
         for ranked in ([beam[0] for beam in growing], scores.flat[top].tolist()):
-            margins += [kept - dropped for kept, dropped in pairwise(ranked[width - 1 : width + 1]) if dropped > -1e8]
+            margins += [kept - dropped for kept, dropped in pairwise(ranked[width - 1 : width + 1]) if dropped > _BANNED / 2]
         if not growing or (len(finished) == width and not _can_improve(search, growing[0][0], length, finished[-1][0])):
             margins += [best[0] - second[0] for best, second in pairwise(finished[:2])]
-            return Decoded(finished[0][1], margin=min(margins))
+            return Decoded(finished[0][1] if finished else [], margin=min(margins))
         best_totals, rows, best_paths = zip(*growing[:width], strict=True)
         totals, paths = np.array(best_totals, np.float32), list(best_paths)
         decoder.reorder(np.array(rows))
