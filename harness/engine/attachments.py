@@ -45,6 +45,14 @@ def add_previews(result: SuiteResult, plan: Plan, cache: Cache, suites: int) -> 
                 result.cases[case.id].preview = _preview(case, plan.inputs[case.id], cache)
 
 
+def prepare_previews(plan: Plan, cache: Cache, suites: int) -> None:
+    """Those that a passing run shows. Called while the workers start, when a core would be idle."""
+    spent = 0.0
+    for case in plan.cases:
+        if suites and case.id in plan.seconds and (spent := spent + plan.seconds[case.id]) <= _PASSING_SECONDS / suites:
+            _preview(case, plan.inputs[case.id], cache)
+
+
 def _preview(case: Case, digest: str, cache: Cache) -> Preview:
     name = key("preview", software_key(), digest)
     if stored := cache.get(name):

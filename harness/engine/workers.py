@@ -1,5 +1,6 @@
 """Worker processes. Every model and all of the user's code runs in one, so no fault there ends the gate."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -18,17 +19,19 @@ from harness.trace import Crash
 T = TypeVar("T")
 # After this many, the rest would only cost one time limit each.
 _MOST_DEATHS = 2
+_FOR_MODELS = ("transformers.modeling_utils", "transformers.generation.utils", "peft")
 _SAFE_PATH = "PYTHONSAFEPATH"
 # A Dask worker runs shards in several threads.
 _ENVIRONMENT_LOCK = threading.Lock()
 
 
-def _context() -> Any:
+def start_importing(loads_models: bool) -> Any:
+    """Returns at once, so a caller that knows work is coming can have the imports run beside its own."""
     if sys.platform == "win32":
         return multiprocessing.get_context("spawn")
     from multiprocessing import forkserver, resource_tracker
 
-    forkserver.set_forkserver_preload(["harness.engine.preload"])
+    forkserver.set_forkserver_preload(["harness.engine.preload", *_FOR_MODELS * loads_models])
     # Both would start with the current folder on their path, where a user's `torch.py` would be taken for torch.
     was_unset = not os.environ.get(_SAFE_PATH)
     os.environ[_SAFE_PATH] = "1"
@@ -70,8 +73,9 @@ def _start_worker(environment: dict[str, str], threads: int) -> None:
     first = takewhile(lambda folder: Path(folder) != libraries, sys.path)
     late = set(first) - set(environment.get("PYTHONPATH", "").split(os.pathsep))
     sys.path.sort(key=lambda folder: folder in late)
-    import torch
     from tqdm import tqdm
+
+    from harness.engine import kernels
 
     # The user's code may start processes of its own.
     multiprocessing.current_process().daemon = False
@@ -82,16 +86,17 @@ def _start_worker(environment: dict[str, str], threads: int) -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     # Its default is a named semaphore, which a worker that is stopped would leave behind.
     tqdm.set_lock(threading.RLock())
-    torch.set_num_threads(threads)
-    torch.set_grad_enabled(False)
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    kernels.configure(threads)
+    # The collector would otherwise walk, and so copy, all of the libraries' objects in every worker.
+    gc.freeze()
+    gc.enable()
 
 
 class Workers:
     """For one phase: each worker loads one pipeline, and its memory goes back when the phase ends."""
 
-    def __init__(self, count: int, threads: int) -> None:
-        self._count, self._threads = count, threads
+    def __init__(self, count: int, threads: int, loads_models: bool = True) -> None:
+        self._count, self._threads, self._loads_models = count, threads, loads_models
         self._pool: Any = None
 
     def __enter__(self) -> Self:
@@ -112,7 +117,7 @@ class Workers:
 
         if not self._pool:
             with _ENVIRONMENT_LOCK:
-                settings, context = (dict(os.environ), self._threads), _context()
+                settings, context = (dict(os.environ), self._threads), start_importing(self._loads_models)
             self._pool = ProcessPool(min(self._count, len(jobs)), 0, _start_worker, settings, context)
         waiting = iter(jobs.items())
         deaths: list[Crash] = []
