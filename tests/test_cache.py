@@ -145,3 +145,12 @@ def test_results_do_not_depend_on_the_number_of_workers(tmp_path):
     one, three = (run(tmp_path, "--no-cache", "--workers", count).suite for count in (1, 3))
     assert one.golden == three.golden
     assert one.pipelines["manual"].cases == three.pipelines["manual"].cases
+
+
+def test_a_file_that_changes_during_the_run_is_no_pass(tmp_path):
+    own_model(tmp_path)
+    meddler = [sys.executable, "-c", "open('model/config.json', 'a').write(' ')", "{text}"]
+    write_project(tmp_path, model="model", pipelines=["app"], extra={"app": {"command": meddler}})
+    outcome = run(tmp_path)
+    assert outcome.suite.pipelines["app"].verdict == "error"
+    assert "config.json: has changed since the run began" in outcome.output

@@ -83,7 +83,7 @@ def heading(suite: Suite, artefacts: Mapping[str, Mapping[str, str]]) -> Golden:
 
 def _other_inputs(cases: list[Case], golden: Golden) -> list[str]:
     """The cases that are not, here and now, what they were in that run."""
-    digests = input_digests(cases, Cache(default_root()))
+    digests = input_digests(cases, Cache(default_root()).digest)
     here = {case.id: (digests[case.id][:DIGEST_LENGTH], case.reference_text, case.language) for case in cases}
     there = {name: (entry.input, entry.reference_text, entry.language) for name, entry in golden.cases.items()}
     return [name for name in here | there if here.get(name) != there.get(name)]

@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 from harness.engine.cache import Cache
 from harness.engine.tasks import guarded
+from harness.engine.watch import Watch
 from harness.engine.workers import Workers
 from harness.trace import Crash, Record
 
@@ -28,6 +29,7 @@ class Job(Generic[R]):
 class Memo:
     cache: Cache
     progress: Progress
+    watch: Watch
 
     def known(self, gives: type[R], key: str | None) -> R | None:
         stored = key and self.cache.get(key)
@@ -44,6 +46,7 @@ class Memo:
         if jobs:
             self.progress(label, 0, len(jobs))
         for name, result in workers.run(work, lambda name: jobs[name].timeout):
+            self.watch.verify(self.cache)
             key = jobs[name].key
             if key and not isinstance(result, Crash) and not getattr(result, "crash", None):
                 self.cache.put(key, result.model_dump_json().encode())

@@ -1,6 +1,8 @@
 """A suite with every file found, vetted and hashed, before any model is loaded."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -11,6 +13,7 @@ from harness.engine import sources
 from harness.engine.cache import Cache, key
 from harness.engine.machine import software_key
 from harness.engine.outline import Outline
+from harness.engine.watch import Watch
 from harness.engine.workers import start_importing
 from harness.errors import CannotCheckError
 from harness.families import read_json
@@ -34,6 +37,7 @@ class Plan:
     """The SHA-256 of the files of `model`, `adapter` and each of the user's candidates."""
     weights_size: int = 0
     """In fp32."""
+    watch: Watch = field(default_factory=Watch)
 
 
 def read_graph(file: Path, cache: Cache) -> GraphFile:
@@ -52,8 +56,8 @@ def read_graph(file: Path, cache: Cache) -> GraphFile:
     return graph
 
 
-def input_digests(cases: list[Case], cache: Cache) -> dict[str, str]:
-    files = {path: cache.digest(path) for path in {case.path for case in cases if case.path}}
+def input_digests(cases: list[Case], digest: Callable[[Path], str]) -> dict[str, str]:
+    files = {path: digest(path) for path in {case.path for case in cases if case.path}}
     return {
         case.id: key(case.path and files[case.path], case.offset, case.duration, case.source_text) for case in cases
     }
@@ -68,6 +72,8 @@ class Planner:
     def __init__(self, config: Config, name: str, cache: Cache) -> None:
         self._root, self._suite, self._cache = config.root, config.suites[name], cache
         self._artefacts: dict[str, dict[str, str]] = {}
+        self._watch = Watch()
+        self._digest = partial(self._watch.digest, cache=cache)
 
     def plan(self, outline: Outline) -> Plan:
         seconds, inputs = self._inspect(outline.cases)
@@ -76,6 +82,7 @@ class Planner:
             reference, _limits(self._suite, self._suite, "fp32"), outline.cases, [], inputs, seconds, self._artefacts
         )
         plan.candidates = [self._candidate(name, reference) for name in outline.pipelines[1:]]
+        plan.watch = self._watch
         _require_references(plan)
         if reference.graph:
             plan.weights_size = reference.model.stat().st_size
@@ -85,7 +92,7 @@ class Planner:
         return plan
 
     def _inspect(self, cases: list[Case]) -> tuple[dict[str, float], dict[str, str]]:
-        seconds, inputs, problems = {}, input_digests(cases, self._cache), []
+        seconds, inputs, problems = {}, input_digests(cases, self._digest), []
         for case in cases:
             if case.kind != "audio":
                 continue
@@ -109,9 +116,9 @@ class Planner:
         for file in files:
             sources.require_real(file)
         self._artefacts[role] = {
-            file.relative_to(folder).as_posix()
-            if file.is_relative_to(folder)
-            else f"../{file.name}": self._cache.digest(file)
+            file.relative_to(folder).as_posix() if file.is_relative_to(folder) else f"../{file.name}": self._digest(
+                file
+            )
             for file in sorted(set(files))
         }
 

@@ -14,7 +14,7 @@ from harness.engine.gate import Checked, Options, check_suite
 from harness.engine.memo import Progress
 from harness.engine.outline import outline
 from harness.engine.plan import Planner
-from harness.engine.shard import Runner
+from harness.engine.shard import Runner, Shard
 from harness.engine.sources import config_files
 from harness.errors import CannotCheckError
 from harness.families import read_json
@@ -47,7 +47,7 @@ def export_suite(config: Config, name: str, out: Path, options: Options, progres
 def _stage(config: Config, name: str, staged: Path, options: Options, progress: Progress) -> None:
     with open_cache(options.cache) as cache, cache.in_use():
         plan = Planner(config, name, cache).plan(outline(config, name))
-        builds = Runner(plan, cache, options.workers, progress).builds
+        builds = Runner(Shard(plan, [], frozenset()), cache, options.workers, progress).builds
         try:
             merged, graphs = builds.merged(), builds.exported(plan.candidates[0])
         except BuildError as error:

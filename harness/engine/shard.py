@@ -31,16 +31,19 @@ class Shard:
 
 
 class Runner:
-    def __init__(self, plan: Plan, cache: Cache, workers: int | None, progress: Progress) -> None:
+    def __init__(self, shard: Shard, cache: Cache, workers: int | None, progress: Progress) -> None:
+        self._shard, plan = shard, shard.plan
+        others = {case.path for case in plan.cases[1:]} - {case.path for case in (plan.cases[0], *shard.cases)}
         threads = machine.threads_per_worker(plan.weights_size)
         count = workers or machine.default_workers(plan.weights_size, plan.reference.settings.device)
-        self._plan, self._keys, self._memo = plan, Keys(plan), Memo(cache, progress)
+        self._plan, self._keys, self._memo = plan, Keys(plan), Memo(cache, progress, plan.watch.without(others))
         self._tasks = Tasks(plan.reference, cache, threads)
         self._workers = partial(Workers, count, threads)
         self._native = ReferenceRun(plan, self._tasks, self._keys, self._memo, self._workers)
         self.builds = Builds(self._tasks, self._keys, self._memo, self._workers)
 
-    def run(self, shard: Shard) -> Evidence:
+    def run(self) -> Evidence:
+        shard = self._shard
         items = [Item(case) for case in shard.cases]
         self._profile = self._native.run(items, lambda name: shard.probes is None or name in shard.probes)
         evidence = Evidence(reference=self._profile, pipelines={NATIVE: self._native.traces})
@@ -132,4 +135,4 @@ class Runner:
 
 def run_shard(shard: Shard, cache: Cache, workers: int | None, progress: Progress) -> Evidence:
     with cache.in_use():
-        return Runner(shard.plan, cache, workers, progress).run(shard)
+        return Runner(shard, cache, workers, progress).run()
