@@ -50,3 +50,14 @@ def log_softmax(logits: Array) -> Array:
     shifted = logits - logits.max(axis=-1, keepdims=True)
     normalised: Array = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
     return normalised
+
+
+def fingerprint(values: Array) -> tuple[float, float, float]:
+    """Unchanged by transposing or reshaping, as exporters do."""
+    return values.size, float(np.abs(values).sum(dtype=np.float64)), float(values.max(initial=0))
+
+
+def rounded_to(values: Array) -> str | None:
+    """The 16-bit type that these float32 values have been through."""
+    low_bits = int(np.bitwise_or.reduce(np.ascontiguousarray(values).view(np.uint32), axis=None))
+    return "bf16" if not low_bits & 0xFFFF else "fp16" if not low_bits & 0x1FFF else None

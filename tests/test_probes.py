@@ -8,9 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness.arrays import scale_between
+from harness.arrays import rounded_to, scale_between
 from harness.cases.probes import REPEAT, audio_probes, render, text_probes
-from harness.graphs.lint import rounded_to
 from harness.judge.candidate import CandidateJudge
 from harness.judge.conduct import conduct_differences, prompt_difference
 from harness.judge.tolerance import CEILING, FLOOR, is_probe, measured_tolerance, window_of

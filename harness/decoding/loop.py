@@ -10,7 +10,6 @@ import numpy as np
 from harness.arrays import Array, log_softmax
 from harness.decoding.rules import Search
 
-
 _BANNED = -1e9
 
 
@@ -78,7 +77,9 @@ def _beam_search(decoder: Decoder, start: Start, search: Search) -> Decoded:
                 finished.append((score / length**rules.length_penalty, path))
         finished = sorted(finished, key=lambda beam: -beam[0])[:width]
         for ranked in ([beam[0] for beam in growing], scores.flat[top].tolist()):
-            margins += [kept - dropped for kept, dropped in pairwise(ranked[width - 1 : width + 1]) if dropped > _BANNED / 2]
+            margins += [
+                kept - dropped for kept, dropped in pairwise(ranked[width - 1 : width + 1]) if dropped > _BANNED / 2
+            ]
         if not growing or (len(finished) == width and not _can_improve(search, growing[0][0], length, finished[-1][0])):
             margins += [best[0] - second[0] for best, second in pairwise(finished[:2])]
             return Decoded(finished[0][1] if finished else [], margin=min(margins))

@@ -97,18 +97,20 @@ class Tasks:
         return Record()
 
     def _candidate(self, spec: CandidateSpec, profile: ReferenceProfile) -> Candidate:
+        return _once("candidate", lambda: self._open_candidate(spec, profile))
+
+    def _open_candidate(self, spec: CandidateSpec, profile: ReferenceProfile) -> Candidate:
+        if spec.kind == "rewrite":
+            from harness.pipelines.rewrite import Rewrite
+
+            return Rewrite(spec, self.reference, self.threads)
         from harness.pipelines.checkpoint import Checkpoint
         from harness.pipelines.graphs import Graphs
         from harness.pipelines.outside import Outside
-        from harness.pipelines.rewrite import Rewrite
 
-        makers: dict[str, Callable[[], Candidate]] = {
-            "checkpoint": lambda: Checkpoint(spec, self.reference, profile),
-            "graphs": lambda: Graphs(spec, self.reference, profile, self.threads),
-            "outside": lambda: Outside(spec, profile),
-            "rewrite": lambda: Rewrite(spec, self.reference, self.threads),
-        }
-        return _once("candidate", makers[spec.kind])
+        if spec.kind == "graphs":
+            return Graphs(spec, self.reference, profile, self.threads)
+        return Outside(spec, profile) if spec.kind == "outside" else Checkpoint(spec, self.reference, profile)
 
     def profile(self, spec: CandidateSpec, profile: ReferenceProfile, tensors_name: str) -> CandidateProfile:
         return self._candidate(spec, profile).profile(self._load(tensors_name))

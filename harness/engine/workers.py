@@ -20,7 +20,15 @@ T = TypeVar("T")
 # After this many, the rest would only cost one time limit each.
 _MOST_DEATHS = 2
 _FOR_MODELS = ("transformers.modeling_utils", "transformers.generation.utils", "peft")
-_SAFE_PATH = "PYTHONSAFEPATH"
+_SERVER_ENVIRONMENT = {
+    # Otherwise the current folder is on its path, where a user's `torch.py` would be taken for torch.
+    "PYTHONSAFEPATH": "1",
+    # Huge pages, and freed blocks kept for the next tensor: a tenth less time in both torch and ONNX Runtime.
+    "GLIBC_TUNABLES": ":".join(
+        f"glibc.malloc.{setting}"
+        for setting in ("hugetlb=1", f"mmap_threshold={32 << 20}", f"trim_threshold={128 << 20}")
+    ),
+}
 # A Dask worker runs shards in several threads.
 _ENVIRONMENT_LOCK = threading.Lock()
 
@@ -32,18 +40,18 @@ def start_importing(loads_models: bool) -> Any:
     from multiprocessing import forkserver, resource_tracker
 
     forkserver.set_forkserver_preload(["harness.engine.preload", *_FOR_MODELS * loads_models])
-    # Both would start with the current folder on their path, where a user's `torch.py` would be taken for torch.
-    was_unset = not os.environ.get(_SAFE_PATH)
-    os.environ[_SAFE_PATH] = "1"
-    resource_tracker.ensure_running()
-    # The server inherits this, so that Ctrl-C during its imports prints no traceback.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    try:
-        forkserver.ensure_running()
-    finally:
-        if was_unset:
-            del os.environ[_SAFE_PATH]
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    with _ENVIRONMENT_LOCK:
+        added = {name: value for name, value in _SERVER_ENVIRONMENT.items() if name not in os.environ}
+        os.environ.update(added)
+        resource_tracker.ensure_running()
+        # The server inherits this, so that Ctrl-C during its imports prints no traceback.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            forkserver.ensure_running()
+        finally:
+            for name in added:
+                del os.environ[name]
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return multiprocessing.get_context("forkserver")
 
 
@@ -79,7 +87,8 @@ def _start_worker(environment: dict[str, str], threads: int) -> None:
 
     # The user's code may start processes of its own.
     multiprocessing.current_process().daemon = False
-    os.environ.pop(_SAFE_PATH, None)
+    for name in _SERVER_ENVIRONMENT:
+        os.environ.pop(name, None)
     os.environ.update(environment)
     if not environment.get("EQUIV_DEBUG"):
         for stream in (1, 2):
@@ -117,7 +126,8 @@ class Workers:
 
         if not self._pool:
             with _ENVIRONMENT_LOCK:
-                settings, context = (dict(os.environ), self._threads), start_importing(self._loads_models)
+                settings = dict(os.environ), self._threads
+            context = start_importing(self._loads_models)
             self._pool = ProcessPool(min(self._count, len(jobs)), 0, _start_worker, settings, context)
         waiting = iter(jobs.items())
         deaths: list[Crash] = []

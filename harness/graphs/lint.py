@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx
 
-from harness.arrays import Array
+from harness.arrays import Array, fingerprint, rounded_to
 from harness.graphs.discovery import role_of
 from harness.graphs.signature import load_structure, walk
 from harness.results import Stage
@@ -19,17 +19,6 @@ _SMALLEST_WEIGHT = 16
 _FOLDED = " (perhaps only folded with a norm)"
 _DECODER: tuple[Stage, ...] = ("prefill", "step")
 _STAGES: dict[str, tuple[Stage, ...]] = {"encoder": ("encoder",), "embed": ("embed",), "whole": ("encoder", *_DECODER)}
-
-
-def fingerprint(values: Array) -> tuple[float, float, float]:
-    """Unchanged by transposing or reshaping, as exporters do."""
-    return values.size, float(np.abs(values).sum(dtype=np.float64)), float(values.max(initial=0))
-
-
-def rounded_to(values: Array) -> str | None:
-    """The 16-bit type that these float32 values have been through."""
-    low_bits = int(np.bitwise_or.reduce(np.ascontiguousarray(values).view(np.uint32), axis=None))
-    return "bf16" if not low_bits & 0xFFFF else "fp16" if not low_bits & 0x1FFF else None
 
 
 def lint(files: Sequence[GraphFile], weights: Array | None, precision_declared: bool) -> dict[Stage, list[str]]:

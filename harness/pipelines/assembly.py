@@ -15,7 +15,6 @@ from harness.graphs.layouts.sherpa import SELF_CACHE, SherpaWhisper
 from harness.graphs.layouts.speech_llm import SpeechLlm
 from harness.graphs.layouts.whole import WholeModel
 from harness.graphs.ort_graph import onnx_port
-from harness.graphs.signature import read_signature
 from harness.graphs.torch_graph import TorchGraph
 from harness.pipelines.user_code import user_function
 from harness.specs import CandidateSpec, GraphRole
@@ -60,6 +59,8 @@ def _beside_decoder(ports: Ports, role: Role, chain: Chain) -> Ports:
 
 def _user_part(target: str, spec: CandidateSpec, threads: int) -> Port:
     if target.endswith(".onnx"):
+        from harness.graphs.signature import read_signature
+
         return onnx_port(read_signature(spec.root / target), spec.providers, threads, target)
     with chdir(spec.root):
         graph = user_function(target, spec.root)()

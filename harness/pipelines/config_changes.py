@@ -4,7 +4,11 @@ from typing import Any
 
 from harness.wording import names
 
-_VOLATILE = {"_name_or_path", "transformers_version", "dtype", "has_lora_adapter", "use_cache", "architectures"}
+_VOLATILE = {
+    *("_name_or_path", "transformers_version", "dtype", "has_lora_adapter", "use_cache", "architectures"),
+    # Some versions move these to the generation config, where they are compared.
+    *("suppress_tokens", "begin_suppress_tokens", "forced_decoder_ids", "max_length"),
+}
 
 
 def settings_of(table: dict[str, Any], prefix: str = "") -> dict[str, object]:

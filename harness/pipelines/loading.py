@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import transformers
 from safetensors.torch import load_file
-from transformers.integrations.peft import PeftAdapterMixin
 
 from harness.errors import CannotCheckError
 from harness.families.kinds.family import Family, Model
@@ -57,6 +56,8 @@ def adapter_tensors(adapter: Path) -> dict[str, torch.Tensor]:
 
 
 def attach(model: Model, adapter: Path) -> None:
+    from transformers.integrations.peft import PeftAdapterMixin
+
     try:
         # Left to itself, transformers finds no .bin file, and silently leaves out DoRA's magnitudes.
         tensors = {

@@ -6,9 +6,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from harness.arrays import Array, Tensors, absolute_error, scale_between
+from harness.arrays import Array, Tensors, absolute_error, fingerprint, rounded_to, scale_between
 from harness.families.kinds.family import Model, to_array
-from harness.graphs.lint import fingerprint, rounded_to
 from harness.pipelines.config_changes import settings_of
 from harness.pipelines.loading import has_adapter
 from harness.specs import Precision
