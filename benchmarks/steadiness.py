@@ -8,9 +8,11 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice, product
 from pathlib import Path
 
+from benchmarks.process import EQUIV
 from harness.report.wording import headroom
 from harness.results import Results
 
@@ -21,11 +23,11 @@ INSTRUCTIONS = {
 WORKERS, THREADS = (1, 2, 3), (1, 2, 4)
 
 
-def run(config: Path, workers: int, threads: int, instructions: str) -> Results:
+def run(config: Path, threads: int, workers: int, instructions: str) -> Results:
     with tempfile.TemporaryDirectory() as report:
         switches = [f"--config={config}", f"--report={report}", f"--workers={workers}", "--no-cache", "--no-audio"]
         environment = os.environ | INSTRUCTIONS[instructions] | {"EQUIV_THREADS": str(threads)}
-        command = [str(Path(sys.executable).with_name("equiv")), "check", *switches]
+        command = [*EQUIV, *switches]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         if done.returncode not in (0, 1):
             sys.exit(done.stdout + done.stderr)
@@ -44,11 +46,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", type=Path, default=Path(__file__).parents[1] / "equivalence.toml")
     parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--at-once", type=int, default=1, help="how many runs share the machine")
     arguments = parser.parse_args()
     seen = []
     print("workers threads instructions verdict headroom seconds")
-    for threads, workers, instructions in islice(cycle(product(THREADS, WORKERS, INSTRUCTIONS)), arguments.runs):
-        results = run(arguments.config, workers, threads, instructions)
+    settings = list(islice(cycle(product(THREADS, WORKERS, INSTRUCTIONS)), arguments.runs))
+    runs = ThreadPoolExecutor(arguments.at_once).map(lambda setting: run(arguments.config, *setting), settings)
+    for (threads, workers, instructions), results in zip(settings, runs, strict=True):
         seen.append(essence(results))
         margins = [one.headroom for suite in results.suites.values() for one in suite.pipelines.values()]
         least = headroom(min((margin for margin in margins if margin is not None), default=None))
