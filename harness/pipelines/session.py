@@ -10,6 +10,8 @@ from harness.graphs.layouts.driver import BeamByBeam, Driver
 # Enough to flip the rounding of quantised activations, and too little to move the logits much by itself.
 _SHAKE = 1e-3
 
+_LONG_PATH = 32
+
 
 class Session:
     def __init__(self, driver: Driver, family: GenerativeFamily, features: Tensors, encoded: Tensors) -> None:
@@ -46,4 +48,9 @@ class Session:
         return loop.decode(self, lambda: self.uncached(prompt)[:, -1], self._family.search(self._features, prompt))
 
     def force(self, prompt: list[int], path: list[int]) -> Array:
+        if not self._driver.has_cache and len(path) > _LONG_PATH:
+            # Each step would repeat all those before it, and perhaps the encoder. The last one holds them all.
+            logits = self.uncached(prompt + path[:-1])[:, -len(path) :]
+            if logits.shape[1] == len(path):
+                return logits
         return np.stack(loop.force(self, lambda: self.uncached(prompt)[:, -1], path), axis=1)
