@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from harness.engine.inventory import read_graph
 from harness.engine.keys import Keys
 from harness.engine.memo import Job, Memo
-from harness.engine.plan import read_graph
 from harness.engine.tasks import Tasks
 from harness.engine.workers import Workers
 from harness.errors import CannotCheckError

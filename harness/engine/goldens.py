@@ -10,9 +10,9 @@ from pydantic import ValidationError
 from harness.cases.case import Case
 from harness.config import Config, Suite
 from harness.engine.cache import Cache, default_root, key
+from harness.engine.inventory import input_digests
 from harness.engine.machine import environment
 from harness.engine.outline import cases_of
-from harness.engine.plan import input_digests
 from harness.errors import CannotCheckError
 from harness.files import write_atomically
 from harness.judge.golden import DIGEST_LENGTH, suite_changes

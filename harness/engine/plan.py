@@ -1,27 +1,21 @@
-"""A suite with every file found, vetted and hashed, before any model is loaded."""
+"""A suite as the pipelines to run and the files to run them on, settled before any model is loaded."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from functools import partial
 from pathlib import Path
-
-from pydantic import TypeAdapter
 
 from harness.cases.case import Case
 from harness.config import Artefact, Config, Extra, Suite
 from harness.engine import sources
-from harness.engine.cache import Cache, key
-from harness.engine.machine import software_key
+from harness.engine.cache import Cache
+from harness.engine.inventory import Inventory, read_graph, with_sidecars
 from harness.engine.outline import Outline
 from harness.engine.watch import Watch
-from harness.engine.workers import start_importing
 from harness.errors import CannotCheckError
 from harness.families import read_json
 from harness.graphs.discovery import assign_roles, without_other_variants
-from harness.specs import CandidateSpec, GraphFile, Limits, Precision, ReferenceSpec, Settings
+from harness.specs import CandidateSpec, Limits, Precision, ReferenceSpec, Settings
 
 _HALF: dict[object, Precision] = {"float16": "fp16", "bfloat16": "bf16"}
-_GRAPH_FILE = TypeAdapter(GraphFile)
 
 
 @dataclass
@@ -40,29 +34,6 @@ class Plan:
     watch: Watch = field(default_factory=Watch)
 
 
-def read_graph(file: Path, cache: Cache) -> GraphFile:
-    sources.require_real(file)
-    name = key("signature", software_key(), cache.digest(file))
-    if stored := cache.get(name):
-        graph = replace(_GRAPH_FILE.validate_json(stored), path=file)
-    else:
-        start_importing(loads_models=False)
-        from harness.graphs.signature import read_signature
-
-        graph = read_signature(file)
-        cache.put(name, _GRAPH_FILE.dump_json(graph))
-    if missing := [sidecar for sidecar in graph.sidecars if not (file.parent / sidecar).is_file()]:
-        raise CannotCheckError(f"{file}: its external data file {missing[0]} is missing. Copy it beside the graph.")
-    return graph
-
-
-def input_digests(cases: list[Case], digest: Callable[[Path], str]) -> dict[str, str]:
-    files = {path: digest(path) for path in {case.path for case in cases if case.path}}
-    return {
-        case.id: key(case.path and files[case.path], case.offset, case.duration, case.source_text) for case in cases
-    }
-
-
 def _stored_precision(folder: Path) -> Precision:
     config = read_json(folder / "config.json")
     return _HALF.get(config.get("dtype") or config.get("torch_dtype"), "fp32")
@@ -71,18 +42,22 @@ def _stored_precision(folder: Path) -> Precision:
 class Planner:
     def __init__(self, config: Config, name: str, cache: Cache) -> None:
         self._root, self._suite, self._cache = config.root, config.suites[name], cache
-        self._artefacts: dict[str, dict[str, str]] = {}
-        self._watch = Watch()
-        self._digest = partial(self._watch.digest, cache=cache)
+        self._files = Inventory(config.root, cache)
 
     def plan(self, outline: Outline) -> Plan:
-        seconds, inputs = self._inspect(outline.cases)
+        seconds, inputs = self._files.inspect(outline.cases)
         reference = self._reference()
         plan = Plan(
-            reference, _limits(self._suite, self._suite, "fp32"), outline.cases, [], inputs, seconds, self._artefacts
+            reference,
+            _limits(self._suite, self._suite, "fp32"),
+            outline.cases,
+            [],
+            inputs,
+            seconds,
+            self._files.artefacts,
         )
         plan.candidates = [self._candidate(name, reference) for name in outline.pipelines[1:]]
-        plan.watch = self._watch
+        plan.watch = self._files.watch
         _require_references(plan)
         if reference.graph:
             plan.weights_size = reference.model.stat().st_size
@@ -91,53 +66,17 @@ class Planner:
             plan.weights_size = stored * (1 if _stored_precision(reference.model) == "fp32" else 2)
         return plan
 
-    def _inspect(self, cases: list[Case]) -> tuple[dict[str, float], dict[str, str]]:
-        seconds, inputs, problems = {}, input_digests(cases, self._digest), []
-        for case in cases:
-            if case.kind != "audio":
-                continue
-            name = key("seconds", software_key(), inputs[case.id])
-            if not (known := self._cache.get(name)):
-                start_importing(loads_models=True)
-                from harness.cases.audio import inspect_audio
-
-                try:
-                    known = str(inspect_audio(case)).encode()
-                except CannotCheckError as error:
-                    problems.append(str(error))
-                    continue
-                self._cache.put(name, known)
-            seconds[case.id] = float(known)
-        if problems:
-            raise CannotCheckError("\n".join(problems))
-        return seconds, inputs
-
-    def _record(self, role: str, folder: Path, files: list[Path]) -> None:
-        for file in files:
-            sources.require_real(file)
-        self._artefacts[role] = {
-            file.relative_to(folder).as_posix() if file.is_relative_to(folder) else f"../{file.name}": self._digest(
-                file
-            )
-            for file in sorted(set(files))
-        }
-
-    def _weights(self, role: str, setting: str, name: str, revision: str | None = None) -> Path:
-        folder = sources.weights_folder(setting, name, self._root, revision)
-        self._record(role, folder, sources.config_files(folder) + sources.weight_files(folder))
-        return folder
-
     def _reference(self) -> ReferenceSpec:
         suite = self._suite
         settings = Settings(**{setting.name: getattr(suite, setting.name) for setting in fields(Settings)})
         if (file := sources.local(suite.model, self._root)).is_file():
             graph = read_graph(file, self._cache)
-            self._record("model", file.parent, _with_sidecars([graph]))
+            self._files.record("model", file.parent, with_sidecars([graph]))
             return ReferenceSpec(file, None, settings, graph)
-        model = self._weights("model", "model", suite.model, suite.revision)
+        model = self._files.weights("model", "model", suite.model, suite.revision)
         shipped = model if (model / "adapter_config.json").exists() else None
         return ReferenceSpec(
-            model, self._weights("adapter", "adapter", suite.adapter) if suite.adapter else shipped, settings
+            model, self._files.weights("adapter", "adapter", suite.adapter) if suite.adapter else shipped, settings
         )
 
     def _candidate(self, name: str, reference: ReferenceSpec) -> CandidateSpec:
@@ -160,7 +99,7 @@ class Planner:
                     spec, kind="outside", description=label, python=table.python, command=tuple(table.command or ())
                 )
             if table.merged:
-                folder = self._weights(name, "merged", table.merged)
+                folder = self._files.weights(name, "merged", table.merged)
                 return replace(spec, kind="checkpoint", description=table.merged, folder=folder, checkpoint=folder)
             spec = replace(spec, user_graphs=table.graphs)
         if table.onnx and name not in ("merged", "manual"):
@@ -185,7 +124,7 @@ class Planner:
         parts = [part for parts in spec.user_graphs.values() for part in parts if part.endswith(".onnx")]
         graphs += [read_graph(self._root / part, self._cache) for part in parts]
         configs = [file for place in spec.config_folders for file in sources.config_files(place)]
-        self._record(spec.name, folder, configs + _with_sidecars(graphs))
+        self._files.record(spec.name, folder, configs + with_sidecars(graphs))
         return spec
 
     def _from_checkpoint(self, spec: CandidateSpec, reference: ReferenceSpec, on_ladder: bool) -> CandidateSpec:
@@ -194,7 +133,7 @@ class Planner:
         spec = replace(spec, checkpoint=reference.model, builds_merge=bool(reference.adapter))
         precision: Precision = "fp32"
         if suite.merged:
-            folder = self._weights("merged", "merged", suite.merged)
+            folder = self._files.weights("merged", "merged", suite.merged)
             spec = replace(spec, checkpoint=folder, builds_merge=False, folder=folder if is_merged else None)
             # Beside an `onnx` folder, `precision` is about that, and about the checkpoint only if it says the same.
             if not suite.onnx or _stored_precision(folder) == suite.precision:
@@ -228,7 +167,3 @@ def _limits(table: Artefact, suite: Suite, precision: Precision) -> Limits:
     return Limits(
         precision, **{name: getattr(table if name in table.model_fields_set else suite, name) for name in inherited}
     )
-
-
-def _with_sidecars(graphs: list[GraphFile]) -> list[Path]:
-    return [file for graph in graphs for file in (graph.path, *(graph.path.parent / name for name in graph.sidecars))]

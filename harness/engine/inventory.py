@@ -1,0 +1,89 @@
+"""Vets and hashes a suite's files."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from harness.cases.case import Case
+from harness.engine import sources
+from harness.engine.cache import Cache, key
+from harness.engine.machine import software_key
+from harness.engine.watch import Watch
+from harness.engine.workers import start_importing
+from harness.errors import CannotCheckError
+from harness.specs import GraphFile
+
+_GRAPH_FILE = TypeAdapter(GraphFile)
+
+
+def read_graph(file: Path, cache: Cache) -> GraphFile:
+    sources.require_real(file)
+    name = key("signature", software_key(), cache.digest(file))
+    if stored := cache.get(name):
+        graph = replace(_GRAPH_FILE.validate_json(stored), path=file)
+    else:
+        start_importing(loads_models=False)
+        from harness.graphs.signature import read_signature
+
+        graph = read_signature(file)
+        cache.put(name, _GRAPH_FILE.dump_json(graph))
+    if missing := [sidecar for sidecar in graph.sidecars if not (file.parent / sidecar).is_file()]:
+        raise CannotCheckError(f"{file}: its external data file {missing[0]} is missing. Copy it beside the graph.")
+    return graph
+
+
+def input_digests(cases: list[Case], digest: Callable[[Path], str]) -> dict[str, str]:
+    files = {path: digest(path) for path in {case.path for case in cases if case.path}}
+    return {
+        case.id: key(case.path and files[case.path], case.offset, case.duration, case.source_text) for case in cases
+    }
+
+
+def with_sidecars(graphs: list[GraphFile]) -> list[Path]:
+    return [file for graph in graphs for file in (graph.path, *(graph.path.parent / name for name in graph.sidecars))]
+
+
+class Inventory:
+    def __init__(self, root: Path, cache: Cache) -> None:
+        self._root, self._cache = root, cache
+        self.artefacts: dict[str, dict[str, str]] = {}
+        self.watch = Watch()
+        self._digest = partial(self.watch.digest, cache=cache)
+
+    def inspect(self, cases: list[Case]) -> tuple[dict[str, float], dict[str, str]]:
+        """The seconds of each clip, and a digest of each case."""
+        seconds, inputs, problems = {}, input_digests(cases, self._digest), []
+        for case in cases:
+            if case.kind != "audio":
+                continue
+            name = key("seconds", software_key(), inputs[case.id])
+            if not (known := self._cache.get(name)):
+                start_importing(loads_models=True)
+                from harness.cases.audio import inspect_audio
+
+                try:
+                    known = str(inspect_audio(case)).encode()
+                except CannotCheckError as error:
+                    problems.append(str(error))
+                    continue
+                self._cache.put(name, known)
+            seconds[case.id] = float(known)
+        if problems:
+            raise CannotCheckError("\n".join(problems))
+        return seconds, inputs
+
+    def record(self, role: str, folder: Path, files: list[Path]) -> None:
+        for file in files:
+            sources.require_real(file)
+        self.artefacts[role] = {
+            Path(os.path.relpath(file, folder)).as_posix(): self._digest(file) for file in sorted(files)
+        }
+
+    def weights(self, role: str, setting: str, name: str, revision: str | None = None) -> Path:
+        folder = sources.weights_folder(setting, name, self._root, revision)
+        self.record(role, folder, sources.config_files(folder) + sources.weight_files(folder))
+        return folder
