@@ -62,15 +62,20 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _config_file(arguments: argparse.Namespace) -> Path:
-    return Path(arguments.config or CONFIG_NAME)
+    """From a subfolder too, unless the command makes a suite of its own."""
+    if arguments.config or getattr(arguments, "model", None):
+        return Path(arguments.config or CONFIG_NAME)
+    found = (folder / CONFIG_NAME for folder in (Path(), *Path.cwd().parents) if (folder / CONFIG_NAME).exists())
+    return next(found, Path(CONFIG_NAME))
 
 
 def _config(arguments: argparse.Namespace) -> Config:
     if not (table := suite_table(arguments)):
         return load_config(_config_file(arguments))
-    if arguments.config or "model" not in table:
+    if arguments.config or not {"model", "clips"} <= set(table):
         raise CannotCheckError(
-            f"{as_flags(arguments)[0]}: flags make a suite of their own: give --model and --clips, and no --config."
+            f"{as_flags(arguments)[0]}: flags make a suite of their own, which needs --model and --clips. "
+            f"They do not change a suite of {arguments.config or CONFIG_NAME}: set the key there."
         )
     if arguments.update:
         raise CannotCheckError("--update: a suite from flags has no golden. Write it to a file with `equiv init`.")

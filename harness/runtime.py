@@ -21,6 +21,8 @@ from harness.specs import EXPORT_SETTINGS, CandidateSpec, Settings
 
 class ExportedModel:
     def __init__(self, folder: str | Path, providers: tuple[str, ...] = ("CPUExecutionProvider",)) -> None:
+        if not Path(folder).is_dir():
+            raise CannotCheckError(f"{folder}: no such folder. Give the one that `equiv export` wrote.")
         files = find_graphs(Path(folder), None)
         home = files[0].parent
         told = read_json(home / EXPORT_SETTINGS) if (home / EXPORT_SETTINGS).exists() else {}

@@ -37,9 +37,7 @@ def main() -> None:
 
     def score(title: str, model: WhisperForConditionalGeneration | PeftModel) -> None:
         outputs = [
-            model.generate(
-                encoder_outputs=batch["encoder_outputs"], language=clip.language, task="transcribe"
-            )
+            model.generate(encoder_outputs=batch["encoder_outputs"], language=clip.language, task="transcribe")
             for clip, batch in zip(clips, batches, strict=True)
         ]
         texts = [processor.decode(ids[0], skip_special_tokens=True).strip() for ids in outputs]

@@ -65,6 +65,29 @@ def test_granite_without_torchaudio_names_the_remedy(monkeypatch):
         open_family(MODELS / "granite-mini", Settings()).features([np.zeros(16000, np.float32)])
 
 
+def test_granite_with_a_torchaudio_that_does_not_load_says_why(monkeypatch, tmp_path):
+    (tmp_path / "torchaudio.py").write_text("raise OSError('libc10_cuda.so: no such file')")
+    monkeypatch.delitem(sys.modules, "torchaudio", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    with pytest.raises(CannotCheckError, match=r"libc10_cuda.*force-reinstall"):
+        open_family(MODELS / "granite-mini", Settings()).features([np.zeros(16000, np.float32)])
+
+
+def test_a_forgotten_adapter_is_suggested(exported, tmp_path):
+    base = shutil.copytree(MODELS / "granite-mini", tmp_path / "base", ignore=shutil.ignore_patterns("adapter_*"))
+    flags = {
+        "model": base,
+        "clips": write_clips(tmp_path, "en_2"),
+        "onnx": exported("granite-mini"),
+        "pipelines": "onnx",
+    }
+    outcome = check(tmp_path, "--no-probes", **flags)
+
+    assert outcome.causes == [("native", "reference"), ("onnx", "prefill")]
+    assert "give it as `adapter`" in outcome.findings[1].message
+
+
 def test_granite_without_an_adapter_passes(exported, tmp_path):
     outcome = check(
         tmp_path,

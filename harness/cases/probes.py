@@ -44,7 +44,7 @@ def audio_probes(
         _probe("noise", "white noise", [Signal(kind="noise", length=2 * rate)]),
         _probe("onset", "loud from the first sample to the last", [Signal(kind="onset", length=2 * rate)]),
         _probe("faint", "speech 50 dB down, near any floor or epsilon", [Signal(kind="faint", length=2 * rate)]),
-        _probe("shortest", f"{shortest} samples, the least that the reference accepts", [_speech(shortest)]),
+        _probe("shortest", f"the fewest samples that the reference accepts ({shortest})", [_speech(shortest)]),
         *_at_boundaries(boundaries, "samples"),
         _probe("10s", "10 s of speech", [_speech(10 * rate)]),
         _probe("30s", f"{longest / rate:g} s of speech", [_speech(longest)]),

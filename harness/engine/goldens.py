@@ -99,7 +99,7 @@ def refusal(
         return "only part of the suite ran"
     blocking = [finding for finding in findings if not is_recordable(finding, accept_regression=True)]
     if blocking:
-        return f"{blocking[0].pipeline} fails at `{blocking[0].stage}`, which is no difference from the golden"
+        return f"{blocking[0].pipeline} fails at `{blocking[0].stage}`; mend that first"
     suite, file, cases = config.suites[name], config.golden_path(name), cases_of(config, name)
     if changed := suite_changes(heading(suite, result.artefacts), result.golden):
         return f"the run was made with another {', '.join(changed)} than the suite has now. Run it again."

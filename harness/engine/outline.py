@@ -53,7 +53,7 @@ def outline(config: Config, name: str) -> Outline:
         why = "there is no adapter to merge" if unfit[0] == "merged" else "it does not apply to this model"
         raise CannotCheckError(f"pipelines: {unfit[0]!r} cannot run, because {why}.")
     chosen = [pipeline for pipeline in applicable if pipeline in (suite.pipelines or applicable)]
-    not_checked += [f"{pipeline}, left out by `pipelines`" for pipeline in applicable if pipeline not in chosen]
+    not_checked += [f"the {pipeline} pipeline" for pipeline in applicable if pipeline not in chosen]
     return Outline(cases, [NATIVE, *chosen], not_checked)
 
 

@@ -125,8 +125,12 @@ class Tasks:
         return self._candidate(spec, profile).locate(item, unpack(self._load(stages_name)))
 
     def lint(self, spec: CandidateSpec, weights_name: str | None) -> Lint:
-        from harness.graphs.lint import lint
+        from harness.graphs.lint import NO_TWIN, lint
         from harness.pipelines.weights import FINGERPRINTS
 
         known = self._load(weights_name)[FINGERPRINTS] if weights_name else None
-        return Lint(lines=lint(spec.graph_files, known, spec.limits.precision != "fp32"))
+        lines = lint(spec.graph_files, known, spec.limits.precision != "fp32")
+        for said in lines.values():
+            if not self.reference.adapter and any(NO_TWIN in line for line in said):
+                said.append("If the export has an adapter merged into it, give it as `adapter`.")
+        return Lint(lines=lines)

@@ -25,9 +25,12 @@ class GraniteSpeech(SpeechLlmFamily):
     def extractor(self) -> Any:
         try:
             import torchaudio  # noqa: F401
-        except (ImportError, OSError):
+        except ModuleNotFoundError:
+            raise CannotCheckError("Granite Speech needs torchaudio: run `pip install torch torchaudio`.") from None
+        except (ImportError, OSError, RuntimeError) as error:
             raise CannotCheckError(
-                "Granite Speech needs a torchaudio that matches torch: run `pip install torch torchaudio`."
+                f"torchaudio does not load beside torch {torch.__version__} ({str(error).partition(chr(10))[0]}): "
+                "get a matching pair with `pip install --force-reinstall torch torchaudio`."
             ) from None
         return self.load("AutoFeatureExtractor", self.own.extractor)
 

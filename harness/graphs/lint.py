@@ -12,6 +12,7 @@ from harness.results import Stage
 from harness.specs import GraphFile
 from harness.wording import names
 
+NO_TWIN = "initializers with no twin among the checkpoint's weights"
 _QUANTISED = ("MatMulNBits", "MatMulInteger", "ConvInteger", "DequantizeLinear", "MatMulBnb4", "QLinear", "Quantize")
 _HALF: dict[int, str] = {onnx.TensorProto.FLOAT16: "fp16", onnx.TensorProto.BFLOAT16: "bf16"}
 _SEQUENCES = ("input_ids", "decoder_input_ids", "inputs_embeds", "input_values", "tokens", "attention_mask")
@@ -49,7 +50,7 @@ def _facts(file: GraphFile, weights: Array | None, precision_declared: bool) -> 
         yield f"has a fixed length in {names(frozen)}"
     # The scales of quantised weights have no twin, and mean nothing.
     if strays and not held:
-        yield f"has initializers with no twin among the checkpoint's weights: {names(list(strays))}"
+        yield f"has {NO_TWIN}: {names(list(strays))}"
 
 
 def _reduced_precision(nodes: list[onnx.NodeProto], tensors: list[onnx.TensorProto]) -> str:

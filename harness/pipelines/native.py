@@ -28,6 +28,7 @@ class Native:
     def __init__(self, spec: ReferenceSpec) -> None:
         self.spec = spec
         self.family = open_family(spec.model, spec.settings)
+        self.family.check_settings()
         self._missing: list[str] = []
 
     @cached_property

@@ -45,9 +45,7 @@ def new_model(processor: hf.Qwen2AudioProcessor) -> hf.Qwen2AudioForConditionalG
         eos_token_id=tokenizer.eos_token_id,
         pad_token_id=tokenizer.pad_token_id,
     )
-    config = hf.Qwen2AudioConfig(
-        audio_config=audio, text_config=text, audio_token_index=processor.audio_token_id
-    )
+    config = hf.Qwen2AudioConfig(audio_config=audio, text_config=text, audio_token_index=processor.audio_token_id)
     model = hf.Qwen2AudioForConditionalGeneration(config)
     # The real checkpoint has two end tokens.
     model.generation_config.eos_token_id = [tokenizer.pad_token_id, tokenizer.eos_token_id]

@@ -99,6 +99,9 @@ class Family(ABC):
     def audio_tokens(self, features: Tensors) -> int | None:
         return None
 
+    def check_settings(self) -> None:  # noqa: B027
+        """Raises if the suite's `generate` is not valid."""
+
     def check_language(self, language: str) -> None:  # noqa: B027
         """Raises if the model takes a language and does not know this one."""
 

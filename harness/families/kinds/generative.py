@@ -70,6 +70,9 @@ class GenerativeFamily(Family):
         except ValueError as error:
             raise CannotCheckError(f"the generation settings are not valid: {error}") from None
 
+    def check_settings(self) -> None:
+        _ = self.rules
+
     def unsupported(self) -> list[str]:
         """The settings in force that our loop does not implement."""
         return unsupported_settings(self.generation_config)
