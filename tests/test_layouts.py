@@ -3,8 +3,10 @@
 import json
 import shutil
 
+import numpy as np
 import onnx
 import pytest
+import soundfile
 from huggingface_hub import snapshot_download
 
 from harness.errors import CannotCheckError
@@ -15,7 +17,7 @@ from tests.artefacts.optimum import optimum_export, optimum_whisper
 from tests.artefacts.sherpa import metadata, sherpa_whisper
 from tests.artefacts.suites import SPLIT, WHISPER, gate, message, verdicts
 from tests.artefacts.surgery import batch_of_one, copy_of, edit_graph, edit_json, late_by_one, rename, retype
-from tests.gate import MODELS
+from tests.gate import CLIPS, MODELS, equiv, write_suite
 
 
 def folders(**paths):
@@ -96,6 +98,22 @@ def test_optimum_wav2vec2(tmp_path):
     model = "facebook/wav2vec2-base-960h"
     outcome = gate(tmp_path, model, ["en_6"], folders(optimum=optimum_export(model, "automatic-speech-recognition")))
     assert outcome.status == 0, outcome.output
+
+
+def test_wav2vec2_passes_on_digital_zeros_after_speech_and_a_fault_there_does_not(tmp_path):
+    model = "facebook/wav2vec2-base-960h"
+    right = optimum_export(model, "automatic-speech-recognition")
+    speech = soundfile.read(CLIPS / "uk_2.flac")[0][:48000]
+    soundfile.write(tmp_path / "padded.wav", np.r_[speech, np.zeros(80000)], 16000)
+    wrong = changed(
+        right, tmp_path / "wrong", "model.onnx", retype("input_values", "float[b, n]", "inner = Tanh (input_values)")
+    )
+    write_suite(
+        tmp_path, model=model, clips="padded.wav", pipelines=["right", "wrong"], extra=folders(right=right, wrong=wrong)
+    )
+    outcome = equiv(tmp_path, "check", "--update", "--no-probes")
+    assert outcome.causes == [("wrong", "encoder")]
+    assert outcome.suite.pipelines["right"].cases["padded"].tolerance < 0.05
 
 
 def test_two_graphs_without_a_cache_or_configs(tmp_path):

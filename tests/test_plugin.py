@@ -41,7 +41,10 @@ def change_golden_text(project, *cases):
             golden["cases"][case]["text"] = "Something else."
 
 
-def test_a_merge_with_the_wrong_scale_is_one_cause(pytester, exported):
+def test_a_merge_with_the_wrong_scale_is_one_cause(pytester, exported, monkeypatch):
+    # Where these are set, pytest repeats each failure whole in its short summary.
+    for name in ("CI", "BUILD_NUMBER"):
+        monkeypatch.delenv(name, raising=False)
     model, merged = MODELS / "granite-mini", shutil.copytree(exported("granite-mini") / "merged", pytester.path / "m")
     weights = safetensors.numpy.load_file(merged / "model.safetensors")
     adapter = safetensors.numpy.load_file(model / "adapter_model.safetensors")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.arrays import Array, Source, Tensors, jitter
+from harness.arrays import Array, Source, Tensors
 from harness.cases.case import Case
 from harness.cases.item import Item
 from harness.cases.probes import audio_probes, render, text_probes
@@ -19,7 +19,8 @@ from harness.graphs.protocol import HIDDEN
 from harness.pipelines import soundness, weights
 from harness.pipelines.comparison import near_ties, transcribe
 from harness.pipelines.loading import attach, load_base, merge, save
-from harness.pipelines.protocols import NOISE_SEEDS, Pass, describe
+from harness.pipelines.noise import measure_noise
+from harness.pipelines.protocols import Pass, describe
 from harness.specs import ReferenceSpec
 from harness.trace import Crash, Probe, ReferenceProfile, Signal, Trace, Window
 
@@ -91,22 +92,7 @@ class Native:
         return window
 
     def noise(self, passes: list[Pass]) -> float:
-        return max(soundness.change(self._jittered(one, seed), one.logits) for one in passes for seed in NOISE_SEEDS)
-
-    def _jittered(self, one: Pass, seed: int) -> Array:
-        name, main = next(iter(one.features.items()))
-        if main.dtype.kind == "f":
-            features = one.features | {name: jitter(main, seed)}
-            return self.family.force(self.model, features, one.prompt, one.path).logits
-        hook = (
-            self.model.get_encoder()
-            .get_input_embeddings()
-            .register_forward_hook(lambda _module, _ids, embeds: embeds.new_tensor(jitter(to_array(embeds), seed)))
-        )
-        try:
-            return self.family.force(self.model, one.features, one.prompt, one.path).logits
-        finally:
-            hook.remove()
+        return max(measure_noise(self.family, self.model, one) for one in passes)
 
     def add_stages(self, passes: list[Pass]) -> None:
         for one in passes:
