@@ -8,6 +8,8 @@ from harness.judge.tolerance import CEILING, FLOOR, first_bad_step, is_probe, to
 from harness.specs import CandidateSpec
 from harness.trace import Evidence, Trace
 
+# Locating replays a case twice, so a long one is chosen only if no short one fails alike.
+_QUICK_STEPS = 64
 Manner = tuple[bool, bool, bool]
 
 
@@ -36,7 +38,7 @@ def cases_to_locate(evidence: Evidence, spec: CandidateSpec) -> list[str]:
     if spec.kind == "outside":
         return []
     worst: dict[Manner, str] = {}
-    for case in sorted(traces, key=lambda case: (traces[case].error, case)):
+    for case in sorted(traces, key=lambda case: (len(traces[case].errors) <= _QUICK_STEPS, traces[case].error, case)):
         if how := manner(evidence, spec, case, traces[case]):
             worst[how] = case
     clips = {case: trace for case, trace in sorted(traces.items()) if not is_probe(case)}
