@@ -1,6 +1,6 @@
 """The gate's time against a hand-written check, as ratios from one run.
 
-usage: python -m benchmarks.speed BASELINE INPUTS [--part targets|scale|others]
+usage: python -m benchmarks.speed BASELINE INPUTS [--part targets|probes|scale|others]
 
 BASELINE is run as `BASELINE MODEL ADAPTER ONNX_DIR MANIFEST`. INPUTS holds those last three for whisper-tiny, as
 adapter/, onnx/ and clips.jsonl.
@@ -69,6 +69,13 @@ def targets(baseline: Path, inputs: Path, folder: Path) -> None:
         edit_graphs(folder / "onnx", new_bytes)
         runs += [expect(0, measure(command, folder, folder / "cache")) for _ in range(2)]
         print_row(front, *(f"{by_hand / run.seconds:.1f}x ({run.seconds:.1f} s)" for run in runs))
+
+
+def probes(inputs: Path, folder: Path) -> None:
+    write_suite(folder, model=MODEL, adapter=inputs / "adapter", onnx=inputs / "onnx", clips=inputs / "clips.jsonl")
+    without = expect(0, measure([*EQUIV, "--update", "--no-probes"], folder, folder / "cache")).seconds
+    seconds = cold("equiv", folder).seconds
+    print(f"Probes add {seconds / without - 1:.0%}: {seconds:.1f} s against {without:.1f} s.")
 
 
 def scale(inputs: Path, folder: Path) -> None:
@@ -143,13 +150,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("baseline", type=Path)
     parser.add_argument("inputs", type=Path)
-    parser.add_argument("--part", choices=("targets", "scale", "others"), default="targets")
+    parser.add_argument("--part", choices=("targets", "probes", "scale", "others"), default="targets")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.part == "targets":
             targets(arguments.baseline.absolute(), arguments.inputs.absolute(), Path(scratch))
         else:
-            {"scale": scale, "others": others}[arguments.part](arguments.inputs.absolute(), Path(scratch))
+            {"probes": probes, "scale": scale, "others": others}[arguments.part](
+                arguments.inputs.absolute(), Path(scratch)
+            )
 
 
 if __name__ == "__main__":

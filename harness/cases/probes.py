@@ -49,7 +49,7 @@ def audio_probes(
         _probe("10s", "10 s of speech", [_speech(10 * rate)]),
         _probe("30s", f"{longest / rate:g} s of speech", [_speech(longest)]),
         _probe("late-positions", "tokens forced out to the length limit", [_speech(3 * rate)], steps=None),
-        # ONNX Runtime's InstanceNormalization loses precision over seconds of padding, in a correct export too.
+        # Little padding: over seconds of zeros a whole-clip norm is noisy, and the tolerance with it.
         *_of_state(2 * rate, 7 * rate // 4),
     ]
     if not window:
