@@ -6,6 +6,8 @@ from typing import Literal
 
 CaseKind = Literal["audio", "text", "feed"]
 
+PROBE_PREFIX = "probe:"
+
 
 @dataclass(frozen=True)
 class Case:

@@ -8,10 +8,10 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from harness.cases.case import Case
+from harness.cases.case import PROBE_PREFIX, Case
 from harness.cases.problems import Problems
 
-_RESERVED_PREFIXES = ("probe:", "check:")
+_RESERVED_PREFIXES = (PROBE_PREFIX, "check:")
 
 
 def assign_ids(cases: list[Case], root: Path, problems: Problems) -> list[Case]:

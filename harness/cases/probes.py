@@ -5,14 +5,14 @@ from itertools import cycle, islice
 import numpy as np
 
 from harness.arrays import Array, Source
+from harness.cases.case import PROBE_PREFIX
 from harness.trace import Probe, Signal
 
-_PREFIX = "probe:"
-REPEAT = f"{_PREFIX}repeat"
+REPEAT = f"{PROBE_PREFIX}repeat"
 
 
 def _probe(name: str, description: str, *passes: list[Signal], steps: int | None = 3) -> Probe:
-    return Probe(id=_PREFIX + name, description=description, passes=list(passes), steps=steps)
+    return Probe(id=PROBE_PREFIX + name, description=description, passes=list(passes), steps=steps)
 
 
 def _speech(length: int) -> Signal:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
+from harness.cases.case import PROBE_PREFIX
 from harness.cases.item import Item
 from harness.engine.keys import Keys
 from harness.engine.memo import Job, Memo
@@ -13,7 +14,7 @@ from harness.errors import CannotCheckError
 from harness.results import NATIVE
 from harness.trace import Crash, Noise, PipelineTraces, Record, ReferenceProfile, Trace
 
-PROFILE = "probe:profile"
+PROFILE = f"{PROBE_PREFIX}profile"
 """The name of a pipeline's one job that is no case. No case can have it, as `probe:` is reserved."""
 
 

@@ -1,5 +1,6 @@
 """How far a correct candidate's logits may be from the reference's."""
 
+from harness.cases.case import PROBE_PREFIX
 from harness.specs import Limits
 from harness.trace import Evidence, Trace
 
@@ -37,4 +38,4 @@ def window_of(trace: Trace, step: int) -> tuple[int, int]:
 
 
 def is_probe(case: str) -> bool:
-    return case.startswith("probe:")
+    return case.startswith(PROBE_PREFIX)
