@@ -45,7 +45,7 @@ def build(folder: Path) -> None:
     from peft import LoraConfig, get_peft_model
     from transformers import GraniteSpeechConfig, GraniteSpeechForConditionalGeneration
 
-    from harness.families import read_json
+    from harness.files import read_json
 
     table = read_json(MINIATURE / "config.json")
     for part, sizes in (("text_config", TEXT), ("encoder_config", ENCODER), ("projector_config", PROJECTOR)):

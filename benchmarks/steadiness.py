@@ -13,7 +13,7 @@ from itertools import cycle, islice, product
 from pathlib import Path
 
 from benchmarks.process import EQUIV
-from harness.report.wording import headroom
+from harness.report.phrases import headroom
 from harness.results import Results
 
 INSTRUCTIONS = {

@@ -12,19 +12,19 @@ from pathlib import Path
 import tomli_w
 from pydantic import ValidationError
 
-from harness.config import CONFIG_NAME, Config, config_from_flags, load_config, nearest
-from harness.engine.attachments import relative
+from harness.config import CONFIG_NAME, Config, config_from_flags, load_config
 from harness.engine.cache import Cache, default_root
 from harness.engine.gate import WHOLE, Checked, Options, Selection, check_suite
 from harness.engine.outline import outline
 from harness.engine.publish import EXIT_CODES, Run, record_goldens
 from harness.errors import CannotCheckError, explain
-from harness.files import write_atomically
+from harness.files import relative, write_atomically
 from harness.flags import add_suite_flags, as_flags, suite_table
 from harness.progress import ProgressDisplay
 from harness.report.terminal import format_error, format_finding, format_summary
 from harness.results import Results
 from harness.switches import SWITCHES
+from harness.wording import nearest
 
 _INTERRUPTED = 130
 Check = Callable[[Config, str, Options, ProgressDisplay], Checked]

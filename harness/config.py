@@ -1,6 +1,5 @@
 """`equivalence.toml` and command-line flags, validated into suites."""
 
-import difflib
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from harness.errors import CannotCheckError
 from harness.results import NATIVE, Normaliser
 from harness.specs import GraphRole, Precision
+from harness.wording import nearest
 
 CONFIG_NAME = "equivalence.toml"
 LADDER = (NATIVE, "merged", "manual", "onnx")
@@ -126,11 +126,6 @@ class Config:
 
     def golden_path(self, suite: str) -> Path | None:
         return self.root / "golden" / f"{suite}.json" if self.file else None
-
-
-def nearest(word: str, known: list[str]) -> str:
-    close = difflib.get_close_matches(word.lower().replace("-", "_"), known, n=1)
-    return f" (did you mean {close[0]!r}?)" if close else ""
 
 
 def load_config(file: Path) -> Config:

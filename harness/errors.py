@@ -1,4 +1,4 @@
-"""The one error that users see without a traceback."""
+"""The one error that users see without a traceback, and others put into words."""
 
 import os
 import traceback
@@ -17,3 +17,8 @@ def explain(error: Exception) -> str:
     if os.environ.get("EQUIV_DEBUG"):
         return "".join(traceback.format_exception(error))
     return f"unexpected {type(error).__name__}: {error}. Run again with EQUIV_DEBUG=1 to see where."
+
+
+def describe(error: BaseException) -> str:
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text[:600]}" if text else type(error).__name__

@@ -9,18 +9,19 @@ from harness.cases.audio import load_audio
 from harness.cases.case import Case
 from harness.cases.item import windows
 from harness.errors import CannotCheckError
-from harness.families import open_family, read_json
+from harness.families import open_family
 from harness.families.kinds.generative import GenerativeFamily
+from harness.files import read_json
 from harness.graphs.discovery import find_graphs
 from harness.graphs.layouts.frames import Frames
 from harness.graphs.signature import read_signature
 from harness.pipelines.assembly import drivers_for, open_ports
 from harness.pipelines.session import Session
-from harness.specs import EXPORT_SETTINGS, CandidateSpec, Settings
+from harness.specs import CPU, EXPORT_SETTINGS, CandidateSpec, Settings
 
 
 class ExportedModel:
-    def __init__(self, folder: str | Path, providers: tuple[str, ...] = ("CPUExecutionProvider",)) -> None:
+    def __init__(self, folder: str | Path, providers: tuple[str, ...] = (CPU,)) -> None:
         if not Path(folder).is_dir():
             raise CannotCheckError(f"{folder}: no such folder. Give the one that `equiv export` wrote.")
         files = find_graphs(Path(folder), None)

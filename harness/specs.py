@@ -4,9 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from harness.results import Stage
+
 Precision = Literal["fp32", "fp16", "bf16", "int8", "int4"]
 GraphRole = Literal["encoder", "embed", "decoder", "decoder_with_past"]
 CandidateKind = Literal["checkpoint", "graphs", "outside", "rewrite"]
+
+CPU = "CPUExecutionProvider"
 
 EXPORT_SETTINGS = "equivalence.json"
 """In a folder that `equiv export` wrote: the language and prompt that it was checked with."""
@@ -60,6 +64,14 @@ class Limits:
     max_wer_increase: float = 0.0
     max_wer: float | None = None
 
+    @property
+    def is_reduced(self) -> bool:
+        return self.precision != "fp32"
+
+    @property
+    def measures_tolerance(self) -> bool:
+        return not (self.is_reduced or self.tolerance)
+
 
 @dataclass(frozen=True)
 class CandidateSpec:
@@ -77,7 +89,7 @@ class CandidateSpec:
     builds_export: bool = False
     """Whether we have to make that artefact first, because the user gave none."""
     derived_from: tuple[str, ...] = ()
-    providers: tuple[str, ...] = ("CPUExecutionProvider",)
+    providers: tuple[str, ...] = (CPU,)
     user_graphs: dict[GraphRole, list[str]] = field(default_factory=dict)
     python: str | None = None
     command: tuple[str, ...] = ()
@@ -92,6 +104,13 @@ class CandidateSpec:
         is_subfolder = self.folder.name == "onnx" and not (self.folder / "config.json").exists()
         above = [self.folder.parent] if is_subfolder and (self.folder.parent / "config.json").exists() else []
         return [*sorted(graphs), self.folder, *above]
+
+    @property
+    def first_stage(self) -> Stage:
+        """What a fault is put down to while none of the candidate has run."""
+        stages: dict[CandidateKind, Stage] = {"outside": "text", "rewrite": "graph", "checkpoint": "weights"}
+        replaces_decoder = self.user_graphs and "encoder" not in self.user_graphs
+        return stages.get(self.kind) or ("prefill" if replaces_decoder else "encoder")
 
     @property
     def runs_user_code(self) -> bool:

@@ -1,5 +1,6 @@
 """Phrases that messages share."""
 
+import difflib
 from collections.abc import Sequence
 
 _SHOWN_TEXT = 300
@@ -15,4 +16,9 @@ def side_by_side(texts: dict[str, str]) -> list[str]:
 
 
 def _shortened(text: str) -> str:
-    return text[:_SHOWN_TEXT] + "..." * (len(text) > _SHOWN_TEXT)
+    return f"{text[:_SHOWN_TEXT]}..." if len(text) > _SHOWN_TEXT else text
+
+
+def nearest(word: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(word.lower().replace("-", "_"), known, n=1)
+    return f" (did you mean {close[0]!r}?)" if close else ""

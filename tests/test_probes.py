@@ -9,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.arrays import rounded_to, scale_between
+from harness.cases.case import is_probe
 from harness.cases.probes import REPEAT, audio_probes, render, text_probes
+from harness.criteria.tolerance import CEILING, FLOOR, measured_tolerance, window_of
 from harness.judge.candidate import CandidateJudge
 from harness.judge.conduct import conduct_differences, prompt_difference
-from harness.judge.tolerance import CEILING, FLOOR, is_probe, measured_tolerance, window_of
 from harness.results import NATIVE, Divergence
 from harness.specs import CandidateSpec, Limits
 from harness.trace import Conduct, Crash, Evidence, Location, PipelineTraces, ReferenceProfile, Signal, Trace, Window

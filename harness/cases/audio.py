@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from harness.cases import containers, limits
 from harness.cases.case import Case
 from harness.errors import CannotCheckError
+from harness.files import is_lfs_pointer
 
 # Manifests round their times, and MP3 decoders disagree on the padding.
 _ROUNDING_SECONDS = 0.1
@@ -59,11 +60,9 @@ def _decode(case: Case) -> tuple[NDArray[np.float32], int]:
 
 
 def _check_file(path: Path) -> None:
-    with path.open("rb") as file:
-        head = file.read(64)
-    if not head:
+    if not path.stat().st_size:
         raise _BadAudioError("is empty. Copy it again, or remove the clip.")
-    if head.startswith(b"version https://git-lfs"):
+    if is_lfs_pointer(path):
         raise _BadAudioError("is a Git LFS pointer, not audio. Run `git lfs pull`.")
 
 

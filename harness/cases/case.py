@@ -7,6 +7,8 @@ from typing import Literal
 CaseKind = Literal["audio", "text", "feed"]
 
 PROBE_PREFIX = "probe:"
+CHECK_PREFIX = "check:"
+"""Of the tests that are about no single case."""
 
 
 @dataclass(frozen=True)
@@ -23,3 +25,11 @@ class Case:
     reference_text: str | None = None
     """None when there is none; the empty string says that nothing is spoken."""
     language: str | None = None
+
+
+def is_probe(case: str) -> bool:
+    return case.startswith(PROBE_PREFIX)
+
+
+def probe_name(case: str) -> str:
+    return case.removeprefix(PROBE_PREFIX)

@@ -8,6 +8,7 @@ from pathlib import Path
 from harness.cases import limits
 from harness.cases.case import CaseKind
 from harness.errors import CannotCheckError
+from harness.files import is_lfs_pointer
 
 # The second row cannot be decoded. Such files count as clips so that they are refused, not passed over.
 _AUDIO_SUFFIXES = {
@@ -39,7 +40,7 @@ def read_text(path: Path) -> str:
         ) from None
     if "\0" in text:
         raise CannotCheckError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
-    if text.startswith("version https://git-lfs"):
+    if is_lfs_pointer(path):
         raise CannotCheckError(f"{path} is a Git LFS pointer. Run `git lfs pull`.")
     return text
 

@@ -8,10 +8,10 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from harness.cases.case import PROBE_PREFIX, Case
+from harness.cases.case import CHECK_PREFIX, PROBE_PREFIX, Case
 from harness.cases.problems import Problems
 
-_RESERVED_PREFIXES = (PROBE_PREFIX, "check:")
+_RESERVED_PREFIXES = (PROBE_PREFIX, CHECK_PREFIX)
 
 
 def assign_ids(cases: list[Case], root: Path, problems: Problems) -> list[Case]:

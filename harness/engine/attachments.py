@@ -1,6 +1,5 @@
 """Adds what a reader of the report needs to hear a case and to run it again."""
 
-import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,10 +27,6 @@ def _failing(result: SuiteResult) -> set[str]:
 def add_rerun_commands(result: SuiteResult, command: Sequence[str]) -> None:
     for name, info in result.cases.items():
         info.rerun = shlex.join([*command, f"--case={name}"])
-
-
-def relative(path: Path, start: Path = Path()) -> str:
-    return Path(os.path.relpath(path, start)).as_posix()
 
 
 def add_previews(result: SuiteResult, plan: Plan, cache: Cache, suites: int) -> None:

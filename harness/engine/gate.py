@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from harness.config import Config, Suite, nearest
+from harness.cases.case import is_probe
+from harness.config import Config, Suite
 from harness.engine import attachments, goldens
 from harness.engine.cache import Cache, open_cache
 from harness.engine.memo import Progress
@@ -16,10 +17,11 @@ from harness.engine.outline import Outline, outline
 from harness.engine.plan import Plan, Planner
 from harness.engine.shard import Shard, run_shard
 from harness.errors import CannotCheckError, explain
+from harness.files import relative
 from harness.judge.suite import Brief, SuiteJudge
-from harness.judge.tolerance import is_probe
 from harness.results import Finding, SuiteResult
 from harness.trace import Evidence
+from harness.wording import nearest
 
 _SHARD_CASES = 128
 _SHARDS_ON_A_CLUSTER = 16
@@ -109,7 +111,7 @@ def _check(
         finding.suite = name
     if options.update and result.complete:
         findings = goldens.excuse(result, findings, options.accept_regression)
-    command = ["--config", attachments.relative(config.file), "--suite", name] if config.file else options.rerun
+    command = ["--config", relative(config.file), "--suite", name] if config.file else options.rerun
     attachments.add_rerun_commands(result, ["equiv", "check", *command])
     attachments.add_previews(result, plan, cache, len(config.suites) * options.audio)
     if options.audio:
@@ -138,7 +140,7 @@ def _gather(plan: Plan, options: Options, progress: Progress, selection: Selecti
 
     def locally() -> Iterator[Evidence]:
         for number, shard in enumerate(shards, start=1):
-            part = f"shard {number} of {len(shards)}, " * (len(shards) > 1)
+            part = f"shard {number} of {len(shards)}, " if len(shards) > 1 else ""
             yield run_shard(shard, cache, options.workers, _prefixed(part, progress))
             if number < len(shards):
                 cache.prune()
@@ -160,7 +162,7 @@ def _describe(
 ) -> None:
     result.model, result.artefacts = suite.model, plan.artefacts
     result.settings = suite.model_dump(exclude_defaults=True)
-    result.not_checked += whole.not_checked + ["probes"] * (not options.probes)
+    result.not_checked += whole.not_checked + ([] if options.probes else ["probes"])
     result.complete = selection == WHOLE
     if not result.complete:
         result.golden = None

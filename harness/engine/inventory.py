@@ -1,6 +1,5 @@
 """Vets and hashes a suite's files."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -15,6 +14,7 @@ from harness.engine.machine import software_key
 from harness.engine.watch import Watch
 from harness.engine.workers import start_importing
 from harness.errors import CannotCheckError
+from harness.files import relative
 from harness.specs import GraphFile
 
 _GRAPH_FILE = TypeAdapter(GraphFile)
@@ -79,9 +79,7 @@ class Inventory:
     def record(self, role: str, folder: Path, files: list[Path]) -> None:
         for file in files:
             sources.require_real(file)
-        self.artefacts[role] = {
-            Path(os.path.relpath(file, folder)).as_posix(): self._digest(file) for file in sorted(files)
-        }
+        self.artefacts[role] = {relative(file, folder): self._digest(file) for file in sorted(files)}
 
     def weights(self, role: str, setting: str, name: str, revision: str | None = None) -> Path:
         folder = sources.weights_folder(setting, name, self._root, revision)

@@ -6,14 +6,14 @@ from harness.cases.item import Item
 from harness.engine.cache import key
 from harness.engine.machine import machine_key
 from harness.engine.plan import Plan
-from harness.specs import CandidateSpec
+from harness.specs import CPU, CandidateSpec
 
 
 class Keys:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         settings = plan.reference.settings
-        uses_gpu = settings.device != "cpu" or any("CPU" not in spec.providers[0] for spec in plan.candidates)
+        uses_gpu = settings.device != "cpu" or any(spec.providers[0] != CPU for spec in plan.candidates)
         files = [plan.artefacts.get(role) for role in ("model", "adapter")]
         self.weights = key("weights", machine_key(uses_gpu), files, settings.trust_remote_code, settings.device)
         self._reference = key(self.weights, asdict(settings))
@@ -34,5 +34,5 @@ class Keys:
             return None
         artefacts = self._plan.artefacts
         files = artefacts.get(spec.name), artefacts.get("merged") if spec.checkpoint else None
-        how = spec.kind, spec.builds_export, spec.providers, spec.limits.precision != "fp32"
+        how = spec.kind, spec.builds_export, spec.providers, spec.limits.is_reduced
         return key(what, self._reference, files, how, item and self.reference("", item))

@@ -7,7 +7,8 @@ from harness.cases.manifest import read_cases
 from harness.config import Config, Suite
 from harness.engine.sources import local, outline_folder
 from harness.errors import CannotCheckError
-from harness.families import has_graphs, read_json, supported
+from harness.families import has_graphs, supported
+from harness.files import read_json
 from harness.results import NATIVE
 
 

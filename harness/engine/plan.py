@@ -11,7 +11,7 @@ from harness.engine.inventory import Inventory, read_graph, with_sidecars
 from harness.engine.outline import Outline
 from harness.engine.watch import Watch
 from harness.errors import CannotCheckError
-from harness.families import read_json
+from harness.files import read_json
 from harness.graphs.discovery import assign_roles, without_other_variants
 from harness.specs import CandidateSpec, Limits, Precision, ReferenceSpec, Settings
 
@@ -153,7 +153,7 @@ class Planner:
 
 def _require_references(plan: Plan) -> None:
     for spec in plan.candidates:
-        is_judged_by_wer = spec.kind == "outside" and spec.limits.precision != "fp32"
+        is_judged_by_wer = spec.kind == "outside" and spec.limits.is_reduced
         if is_judged_by_wer and all(case.reference_text is None for case in plan.cases):
             raise CannotCheckError(
                 f"{spec.name}: with `precision`, a whole runtime is judged by WER alone, and no clip has a "

@@ -17,7 +17,7 @@ from harness.engine.plan import Planner
 from harness.engine.shard import Runner, Shard
 from harness.engine.sources import config_files
 from harness.errors import CannotCheckError
-from harness.families import read_json
+from harness.files import read_json
 from harness.specs import EXPORT_SETTINGS
 
 

@@ -4,12 +4,12 @@ import re
 from pathlib import Path
 
 from harness.errors import CannotCheckError
+from harness.files import is_lfs_pointer
 from harness.graphs.discovery import choose_graphs, find_graphs
 
 _CONFIGS = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.py")
 _PICKLED_WEIGHTS = ("pytorch_model*.bin", "adapter_model.bin")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def local(name: str, root: Path) -> Path:
@@ -95,9 +95,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def require_real(file: Path) -> None:
     try:
-        with file.open("rb") as stream:
-            start = stream.read(len(_LFS_POINTER))
+        if is_lfs_pointer(file):
+            raise CannotCheckError(f"{file}: is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     except OSError as error:
         raise CannotCheckError(f"{file}: cannot be read: {error.strerror}") from None
-    if start == _LFS_POINTER:
-        raise CannotCheckError(f"{file}: is a Git LFS pointer, not the file itself. Run `git lfs pull`.")

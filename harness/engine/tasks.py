@@ -13,8 +13,9 @@ from harness.arrays import Tensors
 from harness.cases.case import Case
 from harness.cases.item import Item
 from harness.engine.cache import Cache
-from harness.errors import CannotCheckError
-from harness.pipelines.protocols import Candidate, Reference, describe, pack, unpack
+from harness.errors import CannotCheckError, describe
+from harness.pipelines.passes import pack, unpack
+from harness.pipelines.protocols import Candidate, Reference
 from harness.specs import CandidateSpec, GraphRole, ReferenceSpec
 from harness.trace import CandidateProfile, Crash, Lint, Location, Noise, Record, ReferenceProfile, Trace
 
@@ -129,7 +130,7 @@ class Tasks:
         from harness.pipelines.weights import FINGERPRINTS
 
         known = self._load(weights_name)[FINGERPRINTS] if weights_name else None
-        lines = lint(spec.graph_files, known, spec.limits.precision != "fp32")
+        lines = lint(spec.graph_files, known, spec.limits.is_reduced)
         for said in lines.values():
             if not self.reference.adapter and any(NO_TWIN in line for line in said):
                 said.append("If the export has an adapter merged into it, give it as `adapter`.")

@@ -39,7 +39,7 @@ def start_importing(loads_models: bool) -> Any:
         return multiprocessing.get_context("spawn")
     from multiprocessing import forkserver, resource_tracker
 
-    forkserver.set_forkserver_preload(["harness.engine.preload", *_FOR_MODELS * loads_models])
+    forkserver.set_forkserver_preload(["harness.engine.preload", *(_FOR_MODELS if loads_models else ())])
     with _ENVIRONMENT_LOCK:
         added = {name: value for name, value in _SERVER_ENVIRONMENT.items() if name not in os.environ}
         os.environ.update(added)

@@ -1,12 +1,11 @@
 """All that is particular to one architecture, in a module named after its `model_type`."""
 
 import importlib
-import json
 import pkgutil
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from harness.errors import CannotCheckError
+from harness.files import read_json
 from harness.specs import Settings
 
 if TYPE_CHECKING:
@@ -18,16 +17,6 @@ _FALLBACK = "unknown"
 def supported() -> list[str]:
     modules = pkgutil.iter_modules(__path__)
     return [module.name for module in modules if not module.ispkg and module.name != _FALLBACK]
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    try:
-        table = json.loads(file.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise CannotCheckError(f"{file}: cannot be read as JSON: {error}") from None
-    if not isinstance(table, dict):
-        raise CannotCheckError(f"{file}: expected a JSON object")
-    return table
 
 
 def _module_name(folder: Path) -> str:

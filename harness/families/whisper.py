@@ -7,13 +7,13 @@ import numpy as np
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from harness.arrays import Source, Tensors
-from harness.config import nearest
 from harness.errors import CannotCheckError
-from harness.families import read_json
 from harness.families.kinds.encoder_decoder import EncoderDecoderFamily
 from harness.families.kinds.family import Detect
+from harness.files import read_json
 from harness.graphs.torch_graph import Example
 from harness.trace import Conduct
+from harness.wording import nearest
 
 # Each of these makes generate() decode again, or by other rules.
 _LONG_FORM = (

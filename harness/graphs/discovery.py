@@ -7,6 +7,7 @@ from typing import Literal
 
 from harness.errors import CannotCheckError
 from harness.specs import GraphFile
+from harness.wording import names
 
 Role = Literal["encoder", "embed", "decoder", "decoder_with_past", "decoder_merged", "whole"]
 
@@ -93,10 +94,7 @@ def role_of(inputs: Collection[str], outputs: Collection[str], label: str) -> Ro
 
 
 def unknown_layout(why: str, inputs_by_graph: Mapping[str, Sequence[str]]) -> CannotCheckError:
-    def listed(names: Sequence[str]) -> str:
-        return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
-
-    found = "".join(f"\n  {label}: {listed(names)}" for label, names in inputs_by_graph.items())
+    found = "".join(f"\n  {label}: {names(inputs, 8)}" for label, inputs in inputs_by_graph.items())
     return CannotCheckError(
         f"unknown ONNX layout: {why}. Graphs and inputs found:{found}\n"
         "See the layouts in docs/layouts.md, or check the whole runtime with `python` or `command`."

@@ -10,9 +10,7 @@ import onnxruntime as ort
 from harness.arrays import Tensors
 from harness.errors import CannotCheckError
 from harness.graphs.feeding import Port
-from harness.specs import GraphFile
-
-CPU = "CPUExecutionProvider"
+from harness.specs import CPU, GraphFile
 
 
 def open_session(model: Path | bytes, providers: Sequence[str], threads: int, options: Any = None) -> Any:

@@ -2,12 +2,12 @@
 
 import math
 
-from harness.judge import budget
+from harness.cases.case import is_probe
+from harness.criteria import budget
 from harness.judge.case import CaseJudge, first_divergence
 from harness.judge.causes import Locator, stage_error
 from harness.judge.findings import Gathering
 from harness.judge.symptom import Symptom
-from harness.judge.tolerance import is_probe
 from harness.results import NATIVE, CaseResult, Finding, PipelineResult
 from harness.specs import CandidateSpec
 from harness.trace import Evidence, Trace
@@ -46,7 +46,7 @@ class CandidateJudge:
                 result.cases[case] = self._measured(case)
                 if symptom := self._cases.symptom(case):
                     symptoms[case] = symptom
-        if spec.limits.precision != "fp32":
+        if spec.limits.is_reduced:
             symptoms |= self._overspent(result, symptoms)
         elif measured := [(c.error, c.tolerance) for c in result.cases.values() if c.error is not None and c.tolerance]:
             result.error = max(error for error, _ in measured)
@@ -68,7 +68,7 @@ class CandidateJudge:
         if trace.errors:
             result.step_errors = list(map(_short, trace.errors))
             result.error = _short(trace.error) if math.isfinite(trace.error) else None
-            result.tolerance = _short(self._locator.tolerance(case)) if self._spec.limits.precision == "fp32" else None
+            result.tolerance = None if self._spec.limits.is_reduced else _short(self._locator.tolerance(case))
             result.divergence = first_divergence(trace)
             errors = {stage: stage_error(trace, stage) for stage in trace.windows[0].stage_errors}
             if self._spec.kind != "rewrite" and not self._evidence.reference.is_single_pass:

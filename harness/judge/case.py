@@ -2,12 +2,13 @@
 
 import math
 
+from harness.cases.case import is_probe
 from harness.cases.probes import REPEAT
-from harness.judge import budget
-from harness.judge.causes import HEADLINES, KEEPS_STATE, Locator, default_stage, repeat_shift
+from harness.criteria import budget
+from harness.criteria.tolerance import CEILING, TIMES_NOISE, first_bad_step, window_of
+from harness.judge.causes import HEADLINES, KEEPS_STATE, Locator, repeat_shift
 from harness.judge.conduct import prompt_difference
 from harness.judge.symptom import Symptom
-from harness.judge.tolerance import CEILING, TIMES_NOISE, first_bad_step, is_probe, window_of
 from harness.results import NATIVE, Divergence, Stage
 from harness.specs import CandidateSpec
 from harness.trace import Evidence, Trace
@@ -79,7 +80,7 @@ class CaseJudge:
         assert trace.crash
         crash, kind = trace.crash, self._spec.kind
         if not crash.stage or kind == "outside":
-            return Symptom(default_stage(self._spec), "it crashed", [crash.message])
+            return Symptom(self._spec.first_stage, "it crashed", [crash.message])
         stage = self._locator.stage(case)
         headline = _CRASHES.get(stage, "it crashed")
         if stage != crash.stage:

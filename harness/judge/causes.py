@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from harness.cases.probes import REPEAT
-from harness.judge.budget import BUDGETS, mean_kl
+from harness.criteria.budget import BUDGETS, mean_kl
+from harness.criteria.tolerance import first_bad_step, tolerance_of, window_of
 from harness.judge.follow_up import manner
-from harness.judge.tolerance import first_bad_step, tolerance_of, window_of
 from harness.results import Stage
 from harness.specs import CandidateSpec
 from harness.trace import Evidence, Location, Trace
@@ -38,12 +38,6 @@ def stage_error(trace: Trace, stage: Stage) -> float:
     return max((window.stage_errors.get(stage, 0.0) for window in trace.windows), default=0.0)
 
 
-def default_stage(spec: CandidateSpec) -> Stage:
-    """For a process that died without saying where it was."""
-    stages: dict[str, Stage] = {"outside": "text", "rewrite": "graph", "checkpoint": "weights"}
-    return stages.get(spec.kind) or ("prefill" if spec.user_graphs and "encoder" not in spec.user_graphs else "encoder")
-
-
 def shift(errors: Sequence[float], others: Sequence[float]) -> float:
     """Two runs along the same tokens are at least this far from each other."""
     return max((abs(one - other) for one, other in zip(errors, others, strict=False) if one != other), default=0.0)
@@ -69,7 +63,7 @@ class Locator:
     def __init__(self, evidence: Evidence, spec: CandidateSpec) -> None:
         self._evidence, self._spec = evidence, spec
         self._run = evidence.pipelines[spec.name]
-        self._is_exact = spec.limits.precision == "fp32"
+        self._is_exact = not spec.limits.is_reduced
         self.manners = {case: manner(evidence, spec, case, trace) for case, trace in self._run.traces.items()}
 
     def tolerance(self, case: str) -> float:

@@ -2,10 +2,9 @@
 
 from typing import get_args
 
-from harness.judge.causes import default_stage
+from harness.cases.case import is_probe, probe_name
 from harness.judge.conduct import conduct_differences
 from harness.judge.symptom import Symptom
-from harness.judge.tolerance import is_probe
 from harness.results import NATIVE, Finding, Stage
 from harness.specs import CandidateSpec
 from harness.trace import Evidence
@@ -35,7 +34,7 @@ class Gathering:
         if profile.conduct:
             differences |= conduct_differences(profile.conduct, self._evidence.reference.conduct)
         if crash := profile.crash:
-            differences[crash.stage or default_stage(self._spec)] = f"it crashed before any case\n{crash.message}"
+            differences[crash.stage or self._spec.first_stage] = f"it crashed before any case\n{crash.message}"
         return differences
 
     def _root(self, symptom: Symptom) -> Stage:
@@ -77,7 +76,7 @@ class Gathering:
         details = [detail for detail in self._symptoms[case].details if detail not in said]
         if is_probe(case):
             description = next(probe.description for probe in self._evidence.reference.probes if probe.id == case)
-            others = [other.partition(":")[2] for other in cases if other != case and is_probe(other)]
+            others = [probe_name(other) for other in cases if other != case and is_probe(other)]
             return [f"the input: {description}" + (f" (likewise {names(others, 8)})" if others else ""), *details]
         if trace.crash:
             return details

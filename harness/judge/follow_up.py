@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from harness.judge.budget import mean_kl, overspent
-from harness.judge.tolerance import CEILING, FLOOR, first_bad_step, is_probe, tolerance_of, window_of
+from harness.cases.case import is_probe
+from harness.criteria.budget import mean_kl, overspent
+from harness.criteria.tolerance import CEILING, FLOOR, first_bad_step, tolerance_of, window_of
 from harness.specs import CandidateSpec
 from harness.trace import Evidence, Trace
 
@@ -16,7 +17,7 @@ Manner = tuple[bool, bool, bool]
 def cases_to_measure(evidence: Evidence, candidates: Sequence[CandidateSpec]) -> list[str]:
     cases: set[str] = set()
     for spec in candidates:
-        if spec.limits.precision == "fp32" and not spec.limits.tolerance:
+        if spec.limits.measures_tolerance:
             errors = {case: trace.error for case, trace in evidence.pipelines[spec.name].traces.items()}
             cases |= {case for case, error in errors.items() if FLOOR < error <= CEILING}
             cases |= set(sorted(case for case, error in errors.items() if error > CEILING)[:2])
@@ -27,7 +28,7 @@ def manner(evidence: Evidence, spec: CandidateSpec, case: str, trace: Trace) -> 
     """How a case's numbers fail: whether it is a probe, crashed, and went wrong at once. None if they do not."""
     if trace.crash:
         return (is_probe(case), True, not trace.crash.step) if trace.crash.stage else None
-    if spec.limits.precision != "fp32":
+    if spec.limits.is_reduced:
         return (is_probe(case), False, True) if math.isinf(trace.error) else None
     step = first_bad_step(trace, tolerance_of(evidence, spec.limits, case, trace))
     return None if step is None else (is_probe(case), False, window_of(trace, step)[1] == 0)
@@ -42,6 +43,6 @@ def cases_to_locate(evidence: Evidence, spec: CandidateSpec) -> list[str]:
         if how := manner(evidence, spec, case, traces[case]):
             worst[how] = case
     clips = {case: trace for case, trace in sorted(traces.items()) if not is_probe(case)}
-    if spec.limits.precision != "fp32" and overspent(list(clips.values()), spec.limits.precision):
+    if spec.limits.is_reduced and overspent(list(clips.values()), spec.limits.precision):
         return sorted({*worst.values(), max(clips, key=lambda case: mean_kl([clips[case]]))})
     return sorted(worst.values())

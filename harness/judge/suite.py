@@ -131,7 +131,7 @@ class SuiteJudge:
     ) -> list[Finding]:
         counts, findings = self._scorer.score(result, recorded), []
         # At full precision any other text fails already, unless it is a tie that the user accepts.
-        if limits.precision != "fp32":
+        if limits.is_reduced:
             groups = self._scorer.increases(native, counts, limits.max_wer_increase)
             findings += _wer_finding(
                 name, f"its WER is above native's by more than max_wer_increase ({limits.max_wer_increase:g})", groups

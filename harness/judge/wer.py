@@ -6,10 +6,8 @@ from collections.abc import Iterable, Sequence
 import jiwer
 import numpy as np
 
-from harness.judge.normalise import normalise, normaliser_name, units
+from harness.judge.normalise import normalise, units
 from harness.results import Normaliser, WordErrors
-
-__all__ = ["count_errors", "normaliser_name", "paired_interval", "total", "units"]
 
 _RESAMPLES = 1000
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from harness.arrays import Tensors, relative_error
 from harness.cases.item import Item
-from harness.errors import CannotCheckError
+from harness.errors import CannotCheckError, describe
 from harness.families import open_family
 from harness.pipelines.config_changes import config_changes
 from harness.pipelines.own_files import read_own_files
-from harness.pipelines.protocols import Pass, describe
+from harness.pipelines.passes import Pass
 from harness.pipelines.vocabulary import splitting_difference, vocabulary_difference
 from harness.results import Stage
 from harness.specs import CandidateSpec, ReferenceSpec
@@ -38,7 +38,7 @@ class ModelCandidate(ABC):
         self.reference_profile = profile
         self.reference_family = open_family(reference.model, reference.settings)
         self.family = self.reference_family.with_files(read_own_files(spec)) if spec.folder else self.reference_family
-        self.is_reduced = spec.limits.precision != "fp32"
+        self.is_reduced = spec.limits.is_reduced
         self.stage: Stage = "features"
         self.step: int | None = None
         self._given_encoder = False

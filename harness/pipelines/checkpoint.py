@@ -7,17 +7,17 @@ import numpy as np
 
 from harness.arrays import Array, Tensors, relative_error
 from harness.cases.item import Item
+from harness.criteria.tolerance import CEILING
 from harness.decoding import loop
 from harness.families.kinds.family import Model
 from harness.families.kinds.generative import GenerativeFamily
 from harness.graphs.protocol import HIDDEN, WAVEFORM
-from harness.judge.tolerance import CEILING
 from harness.pipelines import weights
 from harness.pipelines.candidate import ModelCandidate
 from harness.pipelines.comparison import compare_logits, divergence, transcribe
 from harness.pipelines.config_changes import config_changes
 from harness.pipelines.loading import load_checkpoint
-from harness.pipelines.protocols import Pass
+from harness.pipelines.passes import Pass
 from harness.pipelines.soundness import reads_any
 from harness.trace import CandidateProfile, Window
 

@@ -5,9 +5,9 @@ from itertools import zip_longest
 import numpy as np
 
 from harness.arrays import Array, absolute_error, log_softmax, relative_error, scale_between
+from harness.criteria.tolerance import FLOOR
 from harness.families.kinds.family import Family
-from harness.judge.tolerance import FLOOR
-from harness.pipelines.protocols import Pass
+from harness.pipelines.passes import Pass
 from harness.results import Choice, Divergence
 from harness.trace import TIE_BAND, Tie, Window
 

@@ -7,19 +7,18 @@ import numpy as np
 
 from harness.arrays import Array, Tensors, log_softmax, relative_error
 from harness.cases.item import Item
+from harness.criteria import budget
 from harness.families.kinds.generative import GenerativeFamily
 from harness.graphs.feeding import UnknownInputError
 from harness.graphs.layouts.driver import Driver, encodes_batch
 from harness.graphs.layouts.frames import Frames
 from harness.graphs.protocol import HIDDEN
-from harness.judge import budget
-from harness.judge.causes import default_stage
 from harness.pipelines import weights
 from harness.pipelines.assembly import Ports, drivers_for, layout_error, open_ports
 from harness.pipelines.candidate import ModelCandidate, NotApplicableError
 from harness.pipelines.checkpoint import Checkpoint
 from harness.pipelines.comparison import compare_logits, divergence, step_errors, transcribe
-from harness.pipelines.protocols import Pass
+from harness.pipelines.passes import Pass
 from harness.pipelines.session import Session
 from harness.specs import CandidateSpec, ReferenceSpec
 from harness.trace import CandidateProfile, Crash, ReferenceProfile, Trace, Window
@@ -37,7 +36,7 @@ class Graphs(ModelCandidate):
 
     @cached_property
     def ports(self) -> Ports:
-        self.stage = "weights" if self._torch else default_stage(self.spec)
+        self.stage = "weights" if self._torch else self.spec.first_stage
         return open_ports(self.spec, self._threads, self.family.graphs(self._torch.model) if self._torch else {})
 
     @cached_property

@@ -10,9 +10,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from harness.errors import CannotCheckError
+from harness.errors import CannotCheckError, describe
 from harness.families.kinds.family import Family, Model
-from harness.pipelines.protocols import describe
 
 
 def load_model(family: Family, folder: Path) -> tuple[Model, list[str]]:
@@ -61,7 +60,7 @@ def attach(model: Model, adapter: Path) -> None:
     try:
         # Left to itself, transformers finds no .bin file, and silently leaves out DoRA's magnitudes.
         tensors = {
-            name + ".weight" * name.endswith("lora_magnitude_vector"): tensor
+            f"{name}.weight" if name.endswith("lora_magnitude_vector") else name: tensor
             for name, tensor in adapter_tensors(adapter).items()
         }
         # wav2vec2 has another method of this name, for its language adapters.

@@ -9,10 +9,11 @@ from harness.arrays import Array, Tensors, absolute_error, jitter, peak
 from harness.cases.case import Case
 from harness.cases.item import Item
 from harness.cases.probes import audio_probes, feed_probes
-from harness.errors import CannotCheckError
-from harness.graphs.ort_graph import CPU, onnx_port
-from harness.pipelines.protocols import NOISE_SEEDS, Pass, describe
-from harness.specs import ReferenceSpec
+from harness.criteria.tolerance import NOISE_SEEDS
+from harness.errors import CannotCheckError, describe
+from harness.graphs.ort_graph import onnx_port
+from harness.pipelines.passes import Pass
+from harness.specs import CPU, ReferenceSpec
 from harness.trace import Crash, ReferenceProfile, Trace, Window
 
 

@@ -12,7 +12,7 @@ from harness.arrays import Array, Source, Tensors
 from harness.cases.case import Case
 from harness.cases.item import Item
 from harness.cases.probes import audio_probes, render, text_probes
-from harness.errors import CannotCheckError
+from harness.errors import CannotCheckError, describe
 from harness.families import has_graphs, open_family
 from harness.families.kinds.family import Model, Output, to_array
 from harness.graphs.protocol import HIDDEN
@@ -20,7 +20,7 @@ from harness.pipelines import soundness, weights
 from harness.pipelines.comparison import near_ties, transcribe
 from harness.pipelines.loading import attach, load_base, merge, save
 from harness.pipelines.noise import measure_noise
-from harness.pipelines.protocols import Pass, describe
+from harness.pipelines.passes import Pass
 from harness.specs import ReferenceSpec
 from harness.trace import Crash, Probe, ReferenceProfile, Signal, Trace, Window
 

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from harness.arrays import Array, Tensors, jitter
+from harness.criteria.tolerance import NOISE_SEEDS
 from harness.families.kinds.family import Family, Model, to_array
-from harness.pipelines.protocols import NOISE_SEEDS, Pass
+from harness.pipelines.passes import Pass
 from harness.pipelines.soundness import change
 
 _LANES = 8

@@ -15,8 +15,8 @@ from harness.arrays import Source, Tensors
 from harness.cases.audio import inspect_audio, wav_bytes
 from harness.cases.case import Case
 from harness.cases.item import Item
-from harness.errors import CannotCheckError
-from harness.pipelines.protocols import Pass, describe
+from harness.errors import CannotCheckError, describe
+from harness.pipelines.passes import Pass
 from harness.pipelines.user_code import user_function
 from harness.specs import CandidateSpec
 from harness.trace import CandidateProfile, Crash, Location, ReferenceProfile, Trace, Window
@@ -61,7 +61,8 @@ class Outside:
         if case.offset or case.duration:
             # A manifest's duration is often just the file's own, rounded.
             whole = inspect_audio(replace(case, offset=0.0, duration=None))
-            unfit += ["{file}"] * (whole - inspect_audio(case) > 0.1)
+            if whole - inspect_audio(case) > 0.1:
+                unfit.append("{file}")
         if used := list(filter(self._has, unfit)):
             raise CannotCheckError(f"command: {used[0]} cannot stand for the input of {case.id}. Use {fit}.")
 

@@ -7,8 +7,8 @@ from typing import Any
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from harness.errors import CannotCheckError
-from harness.families import read_json
 from harness.families.kinds.own_files import OwnFiles
+from harness.files import read_json
 from harness.specs import EXPORT_SETTINGS, CandidateSpec
 
 _VOCABULARIES = ("vocab.json", "vocab.txt", "spiece.model", "source.spm", "tokenizer.model", "sentencepiece.bpe.model")

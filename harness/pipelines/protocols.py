@@ -1,54 +1,12 @@
-"""What the engine asks of a reference and of a candidate, and what passes between them."""
+"""What the engine asks of a reference and of a candidate."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Protocol
 
-import numpy as np
-
-from harness.arrays import Array, Tensors
+from harness.arrays import Tensors
 from harness.cases.case import Case
 from harness.cases.item import Item
+from harness.pipelines.passes import Pass
 from harness.trace import CandidateProfile, Location, ReferenceProfile, Trace
-
-
-@dataclass
-class Pass:
-    """One pass of the reference in full. Only the reference's tensors are ever kept."""
-
-    features: Tensors
-    encoded: Tensors
-    """The encoder's outputs; of a lone graph, all its outputs."""
-    logits: Array = field(default_factory=lambda: np.zeros(0, np.float32))
-    prompt: list[int] = field(default_factory=list)
-    path: list[int] = field(default_factory=list)
-
-    @property
-    def rows(self) -> int:
-        return len(next(iter(self.features.values())))
-
-
-def pack(passes: Sequence[Pass]) -> Tensors:
-    flat: Tensors = {}
-    for number, one in enumerate(passes):
-        ids = {"prompt": np.array(one.prompt, np.int64), "path": np.array(one.path, np.int64)}
-        groups = {"features": one.features, "encoded": one.encoded, "rest": ids | {"logits": one.logits}}
-        for group, tensors in groups.items():
-            for name, array in tensors.items():
-                # The files keep no order, so the names do.
-                flat[f"{len(flat):06}/{number}/{group}/{name}"] = array
-    return flat
-
-
-def unpack(flat: Tensors) -> list[Pass]:
-    passes: dict[str, dict[str, Tensors]] = {}
-    for key in sorted(flat):
-        _, number, group, name = key.split("/", 3)
-        passes.setdefault(number, {"features": {}, "encoded": {}, "rest": {}})[group][name] = flat[key]
-    return [
-        Pass(p["features"], p["encoded"], p["rest"]["logits"], p["rest"]["prompt"].tolist(), p["rest"]["path"].tolist())
-        for p in passes.values()
-    ]
 
 
 class Reference(Protocol):
@@ -70,11 +28,3 @@ class Candidate(Protocol):
     def run(self, item: Item, passes: list[Pass]) -> Trace: ...
 
     def locate(self, item: Item, passes: list[Pass]) -> Location: ...
-
-
-NOISE_SEEDS = (0, 1, 2)
-
-
-def describe(error: BaseException) -> str:
-    text = " ".join(str(error).split())
-    return f"{type(error).__name__}: {text[:600]}" if text else type(error).__name__

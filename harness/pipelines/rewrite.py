@@ -6,16 +6,16 @@ import onnxruntime as ort
 
 from harness.arrays import Tensors
 from harness.cases.item import Item
-from harness.errors import CannotCheckError
+from harness.criteria.tolerance import NOISE_SEEDS, TIMES_NOISE
+from harness.errors import CannotCheckError, describe
 from harness.graphs.feeding import cast
-from harness.graphs.ort_graph import CPU, onnx_port, open_session
+from harness.graphs.ort_graph import onnx_port, open_session
 from harness.graphs.signature import load_structure
-from harness.judge.tolerance import TIMES_NOISE
 from harness.pipelines.comparison import step_kl
 from harness.pipelines.lone_graph import jittered, pair, scaled_error, top_labels
-from harness.pipelines.protocols import NOISE_SEEDS, Pass, describe
+from harness.pipelines.passes import Pass
 from harness.results import Choice, Divergence
-from harness.specs import CandidateSpec, GraphFile, ReferenceSpec
+from harness.specs import CPU, CandidateSpec, GraphFile, ReferenceSpec
 from harness.trace import CandidateProfile, Crash, Location, Trace, Window
 
 # Below the floor for outputs: a logarithm can make much of a small error in a spectrum.
@@ -27,7 +27,7 @@ class Rewrite:
         assert reference.graph
         self._original, self._file = reference.graph, spec.graph_files[0]
         self._port = onnx_port(self._file, spec.providers, threads)
-        self._is_reduced = spec.limits.precision != "fp32"
+        self._is_reduced = spec.limits.is_reduced
         self._threads = threads
         self._lacks_outputs = len(self._file.outputs) < len(self._original.outputs)
 

@@ -6,22 +6,22 @@ from typing import Any
 
 import pytest
 
+from harness.cases.case import CHECK_PREFIX, is_probe
 from harness.engine.gate import WHOLE, Checked, Selection
 from harness.engine.outline import Outline
-from harness.judge.tolerance import is_probe
 from harness.report.terminal import format_finding
 from harness.results import NATIVE, Finding, PipelineResult
 
-# No case can have such an id.
 _CHECKS = REFERENCE, GOLDEN, WER, FILES, PROBES = [
-    f"check:{name}" for name in ("reference", "golden", "wer", "files", "probes")
+    CHECK_PREFIX + name for name in ("reference", "golden", "wer", "files", "probes")
 ]
 
 
 def tests_of(outline: Outline, probes: bool) -> list[tuple[str, str]]:
     """The pipeline and subject of each of a suite's tests."""
     cases = [case.id for case in outline.cases]
-    native, candidate = [REFERENCE, *cases, GOLDEN, WER], [FILES, *cases, *[PROBES] * probes, WER]
+    native = [REFERENCE, *cases, GOLDEN, WER]
+    candidate = [FILES, *cases, PROBES, WER] if probes else [FILES, *cases, WER]
     return [(name, subject) for name in outline.pipelines for subject in (native if name == NATIVE else candidate)]
 
 

@@ -10,13 +10,12 @@ import pytest
 from filelock import FileLock
 
 from harness.config import load_config
-from harness.engine.attachments import relative
 from harness.engine.gate import Checked, Options, check_suite
 from harness.engine.outline import outline
 from harness.engine.publish import Run
 from harness.engine.redaction import without_secrets
 from harness.errors import CannotCheckError
-from harness.files import write_atomically
+from harness.files import relative, write_atomically
 from harness.progress import ProgressDisplay
 from harness.pytest_gate.items import GateFile, GateItem, selection_for, tests_of
 from harness.pytest_gate.summary import Summary

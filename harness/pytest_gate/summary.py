@@ -45,5 +45,6 @@ class Summary:
             return
         terminalreporter.section("equivalence")
         unseen = [finding for finding in self.findings if not any(finding in shown for shown in self._failures)]
-        echoes = [f"Not listed: {self._echoes} of the failed tests, which only repeat a cause."] * bool(self._echoes)
-        terminalreporter.write_line("\n".join([*unseen, *echoes, *self.lines]))
+        if self._echoes:
+            unseen.append(f"Not listed: {self._echoes} of the failed tests, which only repeat a cause.")
+        terminalreporter.write_line("\n".join([*unseen, *self.lines]))

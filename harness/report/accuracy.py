@@ -2,7 +2,7 @@
 
 import heapq
 
-from harness.report import wording
+from harness.report import phrases
 from harness.report.links import case_link
 from harness.report.markup import Content, Html, table, tag
 from harness.results import Results, SuiteResult, WerSummary, WordErrors
@@ -69,12 +69,12 @@ def _worst(suite_name: str, suite: SuiteResult) -> Html | None:
 
 def _counts(counts: WordErrors) -> list[Content]:
     amounts = counts.substitutions, counts.deletions, counts.insertions, counts.words
-    return [tag("strong", wording.percent(counts.rate)), *(f"{amount:,}" for amount in amounts)]
+    return [tag("strong", phrases.percent(counts.rate)), *(f"{amount:,}" for amount in amounts)]
 
 
 def _summary(summary: WerSummary) -> list[Content]:
-    change = wording.ABSENT if summary.change is None else _points(summary.change)
-    interval = " to ".join(map(_points, summary.interval)) if summary.interval else wording.ABSENT
+    change = phrases.ABSENT if summary.change is None else _points(summary.change)
+    interval = " to ".join(map(_points, summary.interval)) if summary.interval else phrases.ABSENT
     worse = (summary.change or 0) > 0
     return [*_counts(summary.counts), tag("strong.fail", f"▲ {change}") if worse else change, interval]
 

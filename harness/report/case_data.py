@@ -2,7 +2,7 @@
 
 import math
 
-from harness.report import wording
+from harness.report import phrases
 from harness.report.diff import Runs, exact_diff, spoken_diff
 from harness.results import NATIVE, CaseInfo, CaseResult, Choice, Divergence, Results, SuiteResult
 
@@ -32,7 +32,7 @@ def _case(case: str, suite: SuiteResult) -> Fields:
         probe=info.probe or None,
         description=info.description,
         language=info.language,
-        length=None if info.seconds is None else wording.duration(info.seconds),
+        length=None if info.seconds is None else phrases.duration(info.seconds),
         source=info.source_text,
         reference=info.reference_text,
         savedInput=info.saved_input,
@@ -63,11 +63,11 @@ def _outcome(result: CaseResult, texts: list[str]) -> Fields:
         stage=result.stage,
         step=result.step,
         message=result.message,
-        error=None if result.error is None else wording.magnitude(result.error),
-        tolerance=None if result.tolerance is None else wording.magnitude(result.tolerance),
+        error=None if result.error is None else phrases.magnitude(result.error),
+        tolerance=None if result.tolerance is None else phrases.magnitude(result.tolerance),
         wordErrors=result.word_errors and f"{result.word_errors.errors} in {result.word_errors.words}",
         plot=_plot(result) if result.step_errors else None,
-        stageErrors={stage: wording.magnitude(error) for stage, error in result.stage_errors.items()} or None,
+        stageErrors={stage: phrases.magnitude(error) for stage, error in result.stage_errors.items()} or None,
         divergence=result.divergence and _divergence(result.divergence),
     )
 
@@ -96,7 +96,7 @@ def _divergence(divergence: Divergence) -> Fields:
     return {
         "step": divergence.step,
         "after": divergence.after,
-        "gap": wording.magnitude(divergence.gap),
+        "gap": phrases.magnitude(divergence.gap),
         "native": choices(divergence.native),
         "candidate": choices(divergence.candidate),
     }

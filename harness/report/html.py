@@ -6,7 +6,7 @@ import json
 import zlib
 from pathlib import Path
 
-from harness.report import accuracy, overview, provenance, wording
+from harness.report import accuracy, overview, phrases, provenance
 from harness.report.case_data import case_data
 from harness.report.markup import Html, tag
 from harness.results import Results
@@ -25,7 +25,7 @@ def render_html(results: Results) -> str:
         "head",
         Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'),
         _security_policy(script),
-        tag("title", " · ".join([wording.VERDICT_TITLES[results.verdict], *results.suites])),
+        tag("title", " · ".join([phrases.VERDICT_TITLES[results.verdict], *results.suites])),
         tag("style", Html(_joined(_STYLES))),
     )
     page = tag(

@@ -6,7 +6,7 @@ Text from a run appears only inside code spans and fences, where markup, links a
 import re
 from collections.abc import Iterator
 
-from harness.report import wording
+from harness.report import phrases
 from harness.report.terminal import format_error, format_finding
 from harness.results import Results, SuiteResult, Verdict
 
@@ -30,18 +30,18 @@ def render_markdown(results: Results) -> str:
 
 def _blocks(results: Results) -> Iterator[str]:
     """Most important first, since the end may be cut."""
-    partial = " (partial run)" if wording.is_partial(results) else ""
-    yield f"## {_ICONS[results.verdict]} {wording.VERDICT_TITLES[results.verdict]}{partial}"
+    partial = " (partial run)" if phrases.is_partial(results) else ""
+    yield f"## {_ICONS[results.verdict]} {phrases.VERDICT_TITLES[results.verdict]}{partial}"
     if results.verdict == "pass":
-        yield wording.cause(results)
-    if omissions := wording.not_checked(results):
+        yield phrases.cause(results)
+    if omissions := phrases.not_checked(results):
         yield f"Not checked:\n\n{_bullets(omissions)}"
-    for error in wording.errors(results):
+    for error in phrases.errors(results):
         yield _fenced(format_error(error))
     for finding in results.findings[:MAX_FINDINGS]:
         yield _fenced(format_finding(finding))
     if further := results.findings[MAX_FINDINGS:]:
-        yield f"The HTML report has {wording.count(len(further), 'more finding')}."
+        yield f"The HTML report has {phrases.count(len(further), 'more finding')}."
     for name, suite in results.suites.items():
         if suite.pipelines:
             yield f"### {_code(name)}\n\n{_table(suite)}"
@@ -51,9 +51,9 @@ def _blocks(results: Results) -> Iterator[str]:
 
 def _table(suite: SuiteResult) -> str:
     # A bar ends a cell even inside a code span, and renderers disagree on how to escape one.
-    rows = [wording.pipeline_row(_code(name.replace("|", "¦")), each) for name, each in suite.pipelines.items()]
-    alignment = [":--", ":--"] + ["--:"] * (len(wording.PIPELINE_COLUMNS) - 2)
-    return "\n".join(f"| {' | '.join(row)} |" for row in [wording.PIPELINE_COLUMNS, alignment, *rows])
+    rows = [phrases.pipeline_row(_code(name.replace("|", "¦")), each) for name, each in suite.pipelines.items()]
+    alignment = [":--", ":--"] + ["--:"] * (len(phrases.PIPELINE_COLUMNS) - 2)
+    return "\n".join(f"| {' | '.join(row)} |" for row in [phrases.PIPELINE_COLUMNS, alignment, *rows])
 
 
 def _bullets(items: list[str]) -> str:
@@ -61,7 +61,7 @@ def _bullets(items: list[str]) -> str:
 
 
 def _code(text: str) -> str:
-    text = _clipped(wording.printable(text))
+    text = _clipped(phrases.printable(text))
     ticks = _backticks_outnumbering(text)
     return f"{ticks} {text} {ticks}" if "`" in text or not text else f"`{text}`"
 

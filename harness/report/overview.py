@@ -1,6 +1,6 @@
 """The top of the page: the verdict, the ladders and the findings."""
 
-from harness.report import wording
+from harness.report import phrases
 from harness.report.links import case_link
 from harness.report.markup import Html, tag
 from harness.results import Finding, PipelineResult, Results, SuiteResult
@@ -9,16 +9,16 @@ MAX_LINKED_CASES = 8
 
 
 def banner(results: Results) -> Html:
-    partial = wording.is_partial(results)
-    omissions = wording.not_checked(results)
-    cause = wording.cause(results)
-    errors = [error.partition("\n")[0] for error in wording.errors(results)]
+    partial = phrases.is_partial(results)
+    omissions = phrases.not_checked(results)
+    cause = phrases.cause(results)
+    errors = [error.partition("\n")[0] for error in phrases.errors(results)]
     return tag(
         f"header.banner.{results.verdict}",
         tag(
             "h1",
-            tag("span.mark", wording.VERDICT_MARKS[results.verdict], aria_hidden="true"),
-            wording.VERDICT_TITLES[results.verdict],
+            tag("span.mark", phrases.VERDICT_MARKS[results.verdict], aria_hidden="true"),
+            phrases.VERDICT_TITLES[results.verdict],
             tag("span.badge", "partial run") if partial else None,
         ),
         tag("p.cause", cause),
@@ -35,7 +35,7 @@ def ladders(results: Results) -> list[Html]:
 
 
 def findings(results: Results) -> Html | None:
-    cards = [*map(_error, wording.errors(results)), *(_finding(each, results) for each in results.findings)]
+    cards = [*map(_error, phrases.errors(results)), *(_finding(each, results) for each in results.findings)]
     return tag("section", tag("h2", "Findings"), cards, id="findings") if cards else None
 
 
@@ -46,7 +46,7 @@ def _ladder(name: str, suite: SuiteResult, found: list[Finding]) -> Html:
     probes = sum(case.probe for case in suite.cases.values())
     facts = [
         suite.model,
-        wording.count(len(suite.cases), "case") + (f", including {wording.count(probes, 'probe')}" if probes else ""),
+        phrases.count(len(suite.cases), "case") + (f", including {phrases.count(probes, 'probe')}" if probes else ""),
         "" if suite.complete else "partial run",
     ]
     rungs = (_rung(key, each, stages.get(key), key == first_broken) for key, each in suite.pipelines.items())
@@ -60,17 +60,17 @@ def _ladder(name: str, suite: SuiteResult, found: list[Finding]) -> Html:
 
 def _rung(name: str, pipeline: PipelineResult, stage: str | None, first_broken: bool) -> Html:
     role = ".first-broken" if first_broken else ".follows" if pipeline.follows else ""
-    passed = wording.cases_passed(pipeline)
+    passed = phrases.cases_passed(pipeline)
     facts = [
-        "" if passed == wording.ABSENT else f"{passed} cases passed",
-        "" if pipeline.headroom is None else f"headroom {wording.headroom(pipeline.headroom)}",
-        "" if pipeline.wer is None else f"WER {wording.percent(pipeline.wer)}",
+        "" if passed == phrases.ABSENT else f"{passed} cases passed",
+        "" if pipeline.headroom is None else f"headroom {phrases.headroom(pipeline.headroom)}",
+        "" if pipeline.wer is None else f"WER {phrases.percent(pipeline.wer)}",
     ]
     return tag(
         f"li.rung.{pipeline.verdict}{role}",
         tag(
             "h3",
-            tag("span.mark", wording.VERDICT_MARKS[pipeline.verdict], aria_hidden="true"),
+            tag("span.mark", phrases.VERDICT_MARKS[pipeline.verdict], aria_hidden="true"),
             name,
             None if pipeline.precision == "fp32" else tag("span.badge", pipeline.precision),
         ),
@@ -86,7 +86,7 @@ def _state(pipeline: PipelineResult, stage: str | None, first_broken: bool) -> s
     if pipeline.follows:
         return f"Follows from {pipeline.follows}"
     if pipeline.verdict == "error":
-        return wording.VERDICT_TITLES["error"]
+        return phrases.VERDICT_TITLES["error"]
     state = "First broken rung" if first_broken else "Failed"
     return f"{state}: {stage}" if stage else state
 
@@ -105,7 +105,7 @@ def _finding(finding: Finding, results: Results) -> Html:
     ]
     return tag(
         "article.finding.fail" + (".follows" if finding.follows else ""),
-        tag("p.where", wording.location(finding), (tag("span.badge", badge) for badge in badges if badge)),
+        tag("p.where", phrases.location(finding), (tag("span.badge", badge) for badge in badges if badge)),
         _message(cause, evidence),
         _affected_cases(finding, results.suites.get(finding.suite, SuiteResult())),
     )
@@ -123,8 +123,8 @@ def _affected_cases(finding: Finding, suite: SuiteResult) -> Html | None:
     parts = []
     if finding.case is not None and finding.case in suite.cases:
         parts.append(tag("strong", link(f"Open {finding.case}", finding.case)))
-    if others := wording.other_cases(finding):
-        parts.append(tag("span.muted", f"{wording.reach(finding)}:"))
+    if others := phrases.other_cases(finding):
+        parts.append(tag("span.muted", f"{phrases.reach(finding)}:"))
         parts += [link(case, case) for case in others[:MAX_LINKED_CASES]]
         parts += [tag("span.muted", "…")] if others[MAX_LINKED_CASES:] else []
     return tag("p.links", parts) if parts else None

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from harness.report import wording
+from harness.report import phrases
 from harness.report.markup import Html, table, tag
 from harness.results import PipelineResult, Results, SuiteResult
 
@@ -11,7 +11,7 @@ _COLUMNS = ("pipeline", "precision", "measures", "largest error", "headroom", "c
 
 
 def run_details(results: Results) -> Html:
-    run = {"started": results.started, "took": wording.duration(results.seconds), **results.environment}
+    run = {"started": results.started, "took": phrases.duration(results.seconds), **results.environment}
     return tag(
         "section",
         tag("h2", "What ran"),
@@ -37,17 +37,17 @@ def _suite(name: str, suite: SuiteResult) -> list[Html]:
 
 
 def _row(name: str, pipeline: PipelineResult) -> list[str]:
-    measures = ", ".join(f"{key} {wording.magnitude(value)}" for key, value in pipeline.measures.items())
-    unmeasured = "from cache" if pipeline.reused else wording.ABSENT
+    measures = ", ".join(f"{key} {phrases.magnitude(value)}" for key, value in pipeline.measures.items())
+    unmeasured = "from cache" if pipeline.reused else phrases.ABSENT
     return [
         name,
         pipeline.precision,
-        measures or wording.ABSENT,
-        wording.magnitude(pipeline.error),
-        wording.headroom(pipeline.headroom),
+        measures or phrases.ABSENT,
+        phrases.magnitude(pipeline.error),
+        phrases.headroom(pipeline.headroom),
         f"{pipeline.computed:,}",
         f"{pipeline.reused:,}",
-        unmeasured if pipeline.seconds is None else wording.duration(pipeline.seconds),
+        unmeasured if pipeline.seconds is None else phrases.duration(pipeline.seconds),
     ]
 
 

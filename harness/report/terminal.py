@@ -1,16 +1,16 @@
 """Findings and the verdict as plain text."""
 
-from harness.report import wording
+from harness.report import phrases
 from harness.results import Finding, Results, SuiteResult
 
 
 def format_finding(finding: Finding) -> str:
     cause, *evidence = _lines(finding.message)
-    if reach := wording.reach(finding):
+    if reach := phrases.reach(finding):
         evidence.append(reach)
     if finding.follows:
         evidence.append(f"follows from {finding.follows}")
-    return _paragraph(f"FAILED {wording.location(finding)}: {cause}", evidence)
+    return _paragraph(f"FAILED {phrases.location(finding)}: {cause}", evidence)
 
 
 def format_error(error: str) -> str:
@@ -21,7 +21,7 @@ def format_error(error: str) -> str:
 def format_summary(results: Results) -> str:
     """A table for each suite, any errors, and the verdict on the last line."""
     suites = [_suite(name, suite) for name, suite in results.suites.items() if suite.pipelines or suite.notes]
-    return "\n\n".join([*suites, *map(format_error, wording.errors(results)), _verdict(results)])
+    return "\n\n".join([*suites, *map(format_error, phrases.errors(results)), _verdict(results)])
 
 
 def _lines(text: str) -> list[str]:
@@ -29,13 +29,13 @@ def _lines(text: str) -> list[str]:
 
 
 def _paragraph(heading: str, body: list[str]) -> str:
-    return "\n".join(wording.printable(line) for line in [heading, *(f"  {line}" for line in body)])
+    return "\n".join(phrases.printable(line) for line in [heading, *(f"  {line}" for line in body)])
 
 
 def _suite(name: str, suite: SuiteResult) -> str:
     heading = f"{name} ({suite.model})" if suite.model and suite.model != name else name
-    rows = [wording.pipeline_row(wording.printable(key), value) for key, value in suite.pipelines.items()]
-    table = _aligned([list(wording.PIPELINE_COLUMNS), *rows]) if rows else []
+    rows = [phrases.pipeline_row(phrases.printable(key), value) for key, value in suite.pipelines.items()]
+    table = _aligned([list(phrases.PIPELINE_COLUMNS), *rows]) if rows else []
     return _paragraph(heading, table + [line for note in suite.notes for line in _lines(f"note: {note}")])
 
 
@@ -49,9 +49,9 @@ def _aligned(rows: list[list[str]]) -> list[str]:
 
 
 def _verdict(results: Results) -> str:
-    line = wording.VERDICT_TITLES[results.verdict].upper()
-    if wording.is_partial(results):
+    line = phrases.VERDICT_TITLES[results.verdict].upper()
+    if phrases.is_partial(results):
         line += " (partial run)"
-    if omissions := wording.not_checked(results):
+    if omissions := phrases.not_checked(results):
         line += f"; not checked: {'; '.join(omissions)}"
-    return wording.printable(line)
+    return phrases.printable(line)

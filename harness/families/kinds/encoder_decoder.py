@@ -11,9 +11,9 @@ from transformers.modeling_outputs import BaseModelOutput
 from harness.arrays import Array, Source, Tensors
 from harness.cases.case import CaseKind
 from harness.errors import CannotCheckError
-from harness.families.kinds.cache import cache_names, cache_of, tensors_of
 from harness.families.kinds.family import Detect, Model, Output, recording, to_array
 from harness.families.kinds.generative import GenerativeFamily
+from harness.families.kinds.kv_cache import cache_names, cache_of, tensors_of
 from harness.graphs.torch_graph import Example, TorchGraph, embed_graph
 from harness.specs import GraphRole
 

@@ -10,11 +10,11 @@ import torch
 from transformers import GenerationConfig
 
 from harness.arrays import Array, Tensors
-from harness.config import nearest
 from harness.decoding.rules import Rules, Search, unsupported_settings
 from harness.errors import CannotCheckError
 from harness.families.kinds.family import Family, Model, Output, recording, to_array, to_torch
 from harness.trace import Conduct, Stop
+from harness.wording import nearest
 
 DEFAULT_NEW_TOKENS = 256
 _STOCK_MAX_LENGTH = 20

@@ -10,9 +10,9 @@ import torch
 
 from harness.arrays import Array, Source, Tensors
 from harness.errors import CannotCheckError
-from harness.families.kinds.cache import cache_names, cache_of, tensors_of
 from harness.families.kinds.family import Detect, Model, Output, recording, to_array, to_torch
 from harness.families.kinds.generative import GenerativeFamily
+from harness.families.kinds.kv_cache import cache_names, cache_of, tensors_of
 from harness.graphs.protocol import WAVEFORM
 from harness.graphs.torch_graph import Example, TorchGraph, embed_graph
 from harness.specs import GraphRole

@@ -1,12 +1,12 @@
 """How far a correct candidate's logits may be from the reference's."""
 
-from harness.cases.case import PROBE_PREFIX
 from harness.specs import Limits
 from harness.trace import Evidence, Trace
 
 FLOOR = 5e-4
 CEILING = 0.1
 TIMES_NOISE = 8
+NOISE_SEEDS = (0, 1, 2)
 
 
 def measured_tolerance(noise: float) -> float:
@@ -35,7 +35,3 @@ def window_of(trace: Trace, step: int) -> tuple[int, int]:
             return index, step
         step -= len(window.errors)
     raise IndexError(step)
-
-
-def is_probe(case: str) -> bool:
-    return case.startswith(PROBE_PREFIX)
