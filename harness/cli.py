@@ -9,23 +9,25 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-import tomli_w
 from pydantic import ValidationError
 
 from harness.config import CONFIG_NAME, Config, config_from_flags, load_config
 from harness.engine.cache import Cache, default_root
-from harness.engine.gate import WHOLE, Checked, Options, Selection, check_suite
-from harness.engine.outline import outline
-from harness.engine.publish import EXIT_CODES, Run, record_goldens
+from harness.engine.gate import Checked, check_suite
+from harness.engine.options import WHOLE, Options, Selection
+from harness.engine.publish import Run
+from harness.engine.recording import record_goldens
+from harness.engine.release import export_suite
+from harness.engine.scaffold import add_suite
 from harness.errors import CannotCheckError, explain
-from harness.files import relative, write_atomically
 from harness.flags import add_suite_flags, as_flags, suite_table
 from harness.progress import ProgressDisplay
-from harness.report.terminal import format_error, format_finding, format_summary
+from harness.report.terminal import format_error, format_finding
 from harness.results import Results
 from harness.switches import SWITCHES
-from harness.wording import nearest
+from harness.wording import count, nearest
 
+_EXIT_CODES = {"pass": 0, "fail": 1, "error": 2}
 _INTERRUPTED = 130
 Check = Callable[[Config, str, Options, ProgressDisplay], Checked]
 
@@ -94,14 +96,14 @@ def _gate(arguments: argparse.Namespace, check_one: Check, only_one: bool = Fals
             raise CannotCheckError(f"{config.file} has several suites ({', '.join(names)}). Choose one with --suite.")
         with closing(ProgressDisplay(sys.stderr)) as progress:
             checked = {name: check_one(config, name, options, progress) for name in names}
-        results, said = run.finish(config, options, checked)
+        results, closing_lines = run.finish(config, options, checked)
     except Exception as error:
         run.abandon(explain(error))
         raise
     for finding in results.findings:
         print(format_finding(finding), end="\n\n")
-    print(*said, f"Report: {relative(options.report / 'index.html')}", format_summary(results), sep="\n")
-    return EXIT_CODES[results.verdict]
+    print(*closing_lines, sep="\n")
+    return _EXIT_CODES[results.verdict]
 
 
 def check(arguments: argparse.Namespace) -> int:
@@ -110,8 +112,6 @@ def check(arguments: argparse.Namespace) -> int:
 
 
 def export(arguments: argparse.Namespace) -> int:
-    from harness.engine.release import export_suite
-
     status = _gate(
         arguments, lambda config, name, *rest: export_suite(config, name, arguments.out, *rest), only_one=True
     )
@@ -120,19 +120,10 @@ def export(arguments: argparse.Namespace) -> int:
 
 
 def init(arguments: argparse.Namespace) -> int:
-    file, table = _config_file(arguments), suite_table(arguments)
-    config = config_from_flags(table, arguments.suite)
-    (name,) = config.suites
-    found = outline(config, name)
-    for key in ("model", "clips", "adapter", "merged", "onnx"):
-        if key in table and Path(table[key]).exists() and not Path(table[key]).is_absolute():
-            table[key] = relative(Path(table[key]), file.parent)
-    table |= config.suites[name].model_dump(include={"pipelines", "providers"}, exclude_none=True)
-    if file.exists() and name in load_config(file).suites:
-        raise CannotCheckError(f"{file}: already has the suite {name!r}. Edit it there, or name this one with --suite.")
-    before = file.read_bytes() + b"\n" if file.exists() else b"# Paths are relative to this file.\n"
-    write_atomically(file, before + tomli_w.dumps({"suites": {name: table}}).encode())
-    print(f"Wrote the suite {name} to {file}: {len(found.cases)} cases through {', '.join(found.pipelines)}.")
+    file = _config_file(arguments)
+    name, found = add_suite(file, suite_table(arguments), arguments.suite)
+    cases = count(len(found.cases), "case")
+    print(f"Wrote the suite {name} to {file}: {cases} through {', '.join(found.pipelines)}.")
     where = f" --config {shlex.quote(str(file))}" if arguments.config else ""
     print(f"Record its golden with:\n  equiv check --update{where}")
     return 0
@@ -172,7 +163,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(arguments.run(arguments))
     except Exception as error:
         print(format_error(explain(error)), file=sys.stderr)
-        return EXIT_CODES["error"]
+        return _EXIT_CODES["error"]
     except KeyboardInterrupt:
         print("Interrupted. Finished work is in the cache.", file=sys.stderr)
         return _INTERRUPTED

@@ -1,7 +1,13 @@
 """Shows long work: a bar on a terminal, and a line now and then in a log."""
 
 import time
+from collections.abc import Callable
 from typing import Any, TextIO
+
+from harness.wording import count
+
+Progress = Callable[[str, int, int], None]
+"""Told a phase's name, how many of its jobs are done, and how many it has."""
 
 _SECONDS_BETWEEN_LINES = 20
 
@@ -21,7 +27,8 @@ class ProgressDisplay:
             self._draw(label, done, total)
         elif not done or (done < total and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES):
             self._last_line = time.monotonic()
-            print(f"{label}: {done} of {total}" if done else f"{label} ({total} to run)", file=self._stream, flush=True)
+            state = f": {done} of {total}" if done else f" ({count(total, 'job')} to run)"
+            print(label + state, file=self._stream, flush=True)
 
     def _draw(self, label: str, done: int, total: int) -> None:
         from tqdm import tqdm

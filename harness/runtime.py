@@ -10,12 +10,11 @@ from harness.cases.case import Case
 from harness.cases.item import windows
 from harness.errors import CannotCheckError
 from harness.families import open_family
-from harness.families.kinds.generative import GenerativeFamily
 from harness.files import read_json
 from harness.graphs.discovery import find_graphs
-from harness.graphs.layouts.frames import Frames
+from harness.graphs.layouts.choice import drivers_for, frames_for
 from harness.graphs.signature import read_signature
-from harness.pipelines.assembly import drivers_for, open_ports
+from harness.pipelines.assembly import open_ports
 from harness.pipelines.session import Session
 from harness.specs import CPU, EXPORT_SETTINGS, CandidateSpec, Settings
 
@@ -52,10 +51,10 @@ class ExportedModel:
     def _decode(self, source: Source, language: str | None) -> str:
         family = self._family
         features = family.features([source])
-        if isinstance(family, GenerativeFamily):
-            driver = drivers_for(self._ports, family)[0]
+        if family.is_single_pass:
+            path = frames_for(self._ports).scores(features)[0].argmax(-1).tolist()
+        else:
+            driver = drivers_for(self._ports, family.anatomy())[0]
             session = Session(driver, family, features, driver.encode(features))
             path = session.decode(session.prompt(language or family.settings.language)).path
-        else:
-            path = Frames(self._ports["encoder"]).scores(features)[0].argmax(-1).tolist()
         return family.text(family.tokens(path))

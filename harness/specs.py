@@ -48,10 +48,22 @@ class GraphFile:
 
 
 @dataclass(frozen=True)
+class Demands:
+    """What a suite's cases ask of its model."""
+
+    kind: str
+    origin: str
+    """Of the first case."""
+    languages: dict[str, str]
+    """Each one in use, and the rows that give it."""
+
+
+@dataclass(frozen=True)
 class ReferenceSpec:
     model: Path
     adapter: Path | None
     settings: Settings
+    demands: Demands
     graph: GraphFile | None = None
     """Set when the reference is itself an ONNX graph."""
 

@@ -1,5 +1,6 @@
 """What running leaves for judging: tokens, text and per-step summaries, but no tensors."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, JsonValue
@@ -53,6 +54,8 @@ class Crash(Record):
     stage: Stage | None = None
     step: int | None = None
     was_run: bool = True
+    is_fatal: bool = False
+    """Whether the process hung or died, so that running the case again would tell no more."""
 
 
 class Noise(Record):
@@ -88,6 +91,16 @@ class Trace(Record):
     @property
     def error(self) -> float:
         return max(self.errors, default=0.0)
+
+    @property
+    def divergence(self) -> Divergence | None:
+        """The first, with its step counted through all the windows."""
+        offset = 0
+        for window in self.windows:
+            if window.divergence:
+                return window.divergence.model_copy(update={"step": offset + window.divergence.step})
+            offset += len(window.errors)
+        return None
 
 
 class Signal(Record):
@@ -160,6 +173,18 @@ class PipelineTraces(Record):
     computed: int = 0
     reused: int = 0
     seconds: float = 0.0
+
+    def add_reused(self, traces: Mapping[str, Trace]) -> None:
+        self.traces.update(traces)
+        self.reused += len(traces)
+
+    def add_computed(self, results: Mapping[str, Record]) -> None:
+        for name, result in results.items():
+            trace = Trace(crash=result) if isinstance(result, Crash) else result
+            assert isinstance(trace, Trace)
+            self.traces[name] = trace
+            self.computed += 1
+            self.seconds += trace.seconds
 
 
 class Evidence(Record):

@@ -22,3 +22,7 @@ def _shortened(text: str) -> str:
 def nearest(word: str, known: list[str]) -> str:
     close = difflib.get_close_matches(word.lower().replace("-", "_"), known, n=1)
     return f" (did you mean {close[0]!r}?)" if close else ""
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"

@@ -10,7 +10,8 @@ from typing import Any
 from benchmarks.faults.subjects import Subject, silently
 from benchmarks.faults.trial import Bench, Exported, Trial
 from harness.config import Config, Suite
-from harness.engine.gate import Checked, Options, check_suite
+from harness.engine.gate import Checked, check_suite
+from harness.engine.options import Options
 from harness.results import NATIVE, Finding
 
 

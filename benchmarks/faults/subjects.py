@@ -8,7 +8,7 @@ import soundfile
 import soxr
 
 from harness.config import Config, Suite
-from harness.engine.gate import Options
+from harness.engine.options import Options
 from harness.engine.release import export_suite
 
 REPOSITORY = Path(__file__).parents[2]

@@ -49,6 +49,8 @@ def _decode(case: Case) -> tuple[NDArray[np.float32], int]:
         # An open file, not a name, so that the content decides the format.
         file = io.BytesIO(container.corrected) if container.corrected else case.path.open("rb")
         with file, soundfile.SoundFile(file) as sound:
+            if containers.log_shows_a_cut(sound.extra_info):
+                raise _BadAudioError(_CUT_SHORT)
             return _read_clip(sound, case, container.length_is_estimate), sound.samplerate
     except _BadAudioError as error:
         cause = str(error)

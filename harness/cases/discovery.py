@@ -5,6 +5,7 @@ from pathlib import Path
 
 from harness.cases import columns
 from harness.cases.files import is_clip, list_folder
+from harness.cases.kaldi import is_kaldi_file
 from harness.cases.librispeech import is_transcript
 from harness.errors import CannotCheckError
 
@@ -31,8 +32,8 @@ def find_manifests(folder: Path, ancestors: frozenset[Path] = frozenset()) -> li
 
 
 def _own_manifests(folder: Path, entries: list[Path]) -> list[Path]:
-    if (folder / "wav.scp").is_file():
-        return [folder / "wav.scp"]
+    if recordings := [entry for entry in entries if entry.name.lower() == "wav.scp"]:
+        return recordings[:1]
     for split in _COMMON_VOICE_SPLITS:
         if (folder / split).is_file() and _is_common_voice(folder / split):
             return [folder / split]
@@ -59,7 +60,7 @@ def _is_common_voice(path: Path) -> bool:
 
 
 def _names_input(path: Path) -> bool:
-    if is_transcript(path) or path.name == "wav.scp":
+    if is_transcript(path) or is_kaldi_file(path):
         return True
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         cells = re.split(r'[\t\n,;|"]', file.read(16_384))

@@ -21,12 +21,14 @@ class Item:
     def id(self) -> str:
         return (self.probe or self.case).id
 
-    def passes(self, rate: int, window: int | None) -> list[list[Source]]:
-        """Each pass is a batch."""
+    def batches(self, rate: int) -> list[list[Source]]:
         source = load_audio(self.case, rate) if self.case.source_text is None else self.case.source_text
-        batches = [[render(s, source) for s in signals] for signals in self.probe.passes] if self.probe else [[source]]
+        return [[render(s, source) for s in signals] for signals in self.probe.passes] if self.probe else [[source]]
+
+    def passes(self, rate: int, window: int | None) -> list[list[Source]]:
+        """The batches, with audio that is longer than the window cut into several."""
         passes: list[list[Source]] = []
-        for batch in batches:
+        for batch in self.batches(rate):
             if len(batch) == 1 and not isinstance(batch[0], str):
                 passes += [[part] for part in windows(batch[0], window)]
             else:

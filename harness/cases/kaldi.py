@@ -10,16 +10,24 @@ from harness.cases.keyed_lines import Line, read_keyed_lines
 from harness.cases.problems import Problems
 from harness.cases.seconds import parse_seconds, shows_decimal_comma
 
-KALDI_FILES = ("wav.scp", "text", "segments")
+_FILES = ("wav.scp", "text", "segments")
+
+
+def _file(folder: Path, name: str) -> Path:
+    return FileFinder([folder]).find(name)
+
+
+def is_kaldi_file(path: Path) -> bool:
+    return path.name.lower() in _FILES and _file(path.parent, "wav.scp").is_file()
 
 
 def read_kaldi(folder: Path, problems: Problems) -> list[Case]:
     def optional(name: str) -> dict[str, Line]:
-        return read_keyed_lines(folder / name, problems) if (folder / name).is_file() else {}
+        return read_keyed_lines(_file(folder, name), problems) if _file(folder, name).is_file() else {}
 
     cases = _recordings(folder, problems)
     listed_in = "wav.scp"
-    if (folder / "segments").is_file():
+    if _file(folder, "segments").is_file():
         cases, listed_in = _segments(optional("segments"), cases, problems), "segments"
     texts, languages = optional("text"), optional("utt2lang")
     for key, line in texts.items():
@@ -40,7 +48,7 @@ def _recordings(folder: Path, problems: Problems) -> dict[str, Case | None]:
     """None stands for an entry that was refused, so that it is reported once."""
     finder = FileFinder(_roots(folder))
     cases: dict[str, Case | None] = {}
-    for key, line in read_keyed_lines(folder / "wav.scp", problems).items():
+    for key, line in read_keyed_lines(_file(folder, "wav.scp"), problems).items():
         cases[key] = None
         if line.value.endswith("|"):
             problems.add(line.origin, "a piped command, which is never run. Write its audio to a file.")

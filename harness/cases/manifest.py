@@ -1,4 +1,4 @@
-"""Reads a suite's `clips`, whatever their layout. Decodes no audio, so that collection stays fast."""
+"""Reads a suite's `clips`, whatever their layout. Unless a row is bad it decodes no audio, so collecting is fast."""
 
 from itertools import islice
 from pathlib import Path
@@ -8,7 +8,7 @@ from harness.cases.case import Case
 from harness.cases.discovery import find_manifests
 from harness.cases.files import exists, is_clip, refuse_too_many, walk
 from harness.cases.ids import assign_ids
-from harness.cases.kaldi import KALDI_FILES, read_kaldi
+from harness.cases.kaldi import is_kaldi_file, read_kaldi
 from harness.cases.librispeech import is_transcript, read_librispeech
 from harness.cases.loose_files import read_loose_files
 from harness.cases.problems import Problems
@@ -30,6 +30,8 @@ def read_cases(path: Path) -> list[Case]:
     refuse_too_many(len(cases), path)
     cases = assign_ids(cases, path if path.is_dir() else path.parent, problems)
     _check_cases(cases, problems)
+    if problems.origins:
+        _check_audio(cases, problems)
     problems.raise_any(path)
     if not cases:
         raise CannotCheckError(
@@ -56,7 +58,7 @@ def _read_file(path: Path, problems: Problems) -> list[Case]:
         return read_loose_files([path], path.parent, problems)
     if is_transcript(path):
         return read_librispeech(path, problems)
-    if path.name in KALDI_FILES and (path.parent / "wav.scp").is_file():
+    if is_kaldi_file(path):
         return read_kaldi(path.parent, problems)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".gz", ".zip", ".tar"):
         raise CannotCheckError(f"{path}: {path.suffix} files are not read. Save it as UTF-8 CSV or JSON Lines.")
@@ -80,3 +82,16 @@ def _check_cases(cases: list[Case], problems: Problems) -> None:
                 case.origin,
                 f"this is {case.kind} input, but {cases[0].origin} is {cases[0].kind}. Give each kind its own suite.",
             )
+
+
+def _check_audio(cases: list[Case], problems: Problems) -> None:
+    """The manifest is refused anyway, so the same message tells what a run would find wrong next."""
+    from harness.cases.audio import inspect_audio
+
+    refused = problems.origins
+    for case in cases[: limits.MAX_DECODED_IN_A_REFUSAL]:
+        if case.kind == "audio" and case.origin not in refused:
+            try:
+                inspect_audio(case)
+            except CannotCheckError as error:
+                problems.add(case.origin, str(error).removeprefix(f"{case.origin}: "))

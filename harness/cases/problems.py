@@ -15,6 +15,10 @@ class Problems:
     def add(self, origin: str, message: str) -> None:
         self._found.append((origin, message))
 
+    @property
+    def origins(self) -> set[str]:
+        return {origin for origin, _ in self._found}
+
     def raise_any(self, source: Path) -> None:
         if not self._found:
             return

@@ -6,10 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from harness.engine.inventory import read_graph
-from harness.engine.keys import Keys
-from harness.engine.memo import Job, Memo
-from harness.engine.tasks import Tasks
-from harness.engine.workers import Workers
+from harness.engine.memo import Job
+from harness.engine.workshop import Workshop
 from harness.errors import CannotCheckError
 from harness.results import Stage
 from harness.specs import CandidateSpec, GraphRole
@@ -24,12 +22,11 @@ class BuildError(Exception):
 
 
 class Builds:
-    def __init__(self, tasks: Tasks, keys: Keys, memo: Memo, workers: Callable[[], Workers]) -> None:
-        self._tasks, self._keys, self._memo, self._workers = tasks, keys, memo, workers
+    def __init__(self, shop: Workshop) -> None:
+        self._shop, self._tasks, self._keys, self._memo = shop, shop.tasks, shop.keys, shop.memo
 
     def _make(self, label: str, jobs: Mapping[Stage, Callable[[], Record]]) -> None:
-        with self._workers() as workers:
-            results = self._memo.compute(workers, label, {stage: Job(Record, None, job) for stage, job in jobs.items()})
+        results = self._shop.compute(label, {stage: Job(None, job) for stage, job in jobs.items()})
         for stage in jobs:
             if isinstance(crash := results[stage], Crash):
                 if "No space left" in crash.message:
@@ -38,7 +35,7 @@ class Builds:
 
     def weights(self) -> str:
         """The name of the sketches of base plus adapter."""
-        if self._memo.cache.get(self._keys.weights) is None:
+        if self._memo.lacks(self._keys.weights):
             self._make("reading weights", {"weights": partial(self._tasks.merge, self._keys.weights, None)})
         return self._keys.weights
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from harness.engine.cache import open_cache
-from harness.engine.memo import Progress
+from harness.engine.machine import shared_software
 from harness.engine.shard import Shard, run_shard
 from harness.errors import CannotCheckError
+from harness.progress import Progress
 from harness.trace import Evidence
 
 _CONNECT_SECONDS = 10
@@ -15,7 +16,16 @@ _NO_WORKER_SECONDS = 60
 _POLL_SECONDS = 5
 
 
-def _run_remotely(shard: Shard, reuse: bool, workers: int | None) -> Evidence:
+def _require_same(wanted: dict[str, str]) -> None:
+    here = shared_software()
+    if other := [
+        f"{name} {here.get(name)}, not {version}" for name, version in wanted.items() if here.get(name) != version
+    ]:
+        raise CannotCheckError(f"--scheduler: a worker has {'; '.join(other)}. Install the same versions there.")
+
+
+def _run_remotely(shard: Shard, software: dict[str, str], reuse: bool, workers: int | None) -> Evidence:
+    _require_same(software)
     # Dask's nanny may start its worker as a daemon, which could not start the processes that hold the models.
     multiprocessing.current_process().daemon = False
     with open_cache(reuse) as cache:
@@ -31,7 +41,8 @@ def run_on_cluster(
         raise CannotCheckError("--scheduler needs Dask: run `pip install distributed`.") from None
     try:
         with Client(address, timeout=_CONNECT_SECONDS) as client:
-            futures = [client.submit(_run_remotely, shard, reuse, workers, pure=False) for shard in shards]
+            software = shared_software()
+            futures = [client.submit(_run_remotely, shard, software, reuse, workers, pure=False) for shard in shards]
             progress("shards", 0, len(futures))
             pending = set(futures)
             while pending:

@@ -1,10 +1,8 @@
 """Checks one suite, from its config to its result. Both fronts call this."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from itertools import filterfalse
-from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel
 
@@ -12,57 +10,21 @@ from harness.cases.case import is_probe
 from harness.config import Config, Suite
 from harness.engine import attachments, goldens
 from harness.engine.cache import Cache, open_cache
-from harness.engine.memo import Progress
+from harness.engine.options import WHOLE, Options, Selection
 from harness.engine.outline import Outline, outline
 from harness.engine.plan import Plan, Planner
 from harness.engine.shard import Shard, run_shard
 from harness.errors import CannotCheckError, explain
 from harness.files import relative
+from harness.judge.recording import excuse
 from harness.judge.suite import Brief, SuiteJudge
+from harness.progress import Progress
 from harness.results import Finding, SuiteResult
 from harness.trace import Evidence
 from harness.wording import nearest
 
 _SHARD_CASES = 128
 _SHARDS_ON_A_CLUSTER = 16
-
-
-@dataclass(frozen=True)
-class Options:
-    report: Path
-    update: bool = False
-    accept_regression: bool = False
-    workers: int | None = None
-    cache: bool = True
-    probes: bool = True
-    audio: bool = True
-    scheduler: str | None = None
-    rerun: tuple[str, ...] = ()
-    """The flags that made the suite, if no file did."""
-
-    @classmethod
-    def from_switches(cls, given: Mapping[str, Any], root: Path, rerun: tuple[str, ...] = ()) -> "Options":
-        return cls(
-            report=Path(given["report"] or root / "reports").absolute(),
-            **{name: given[name] for name in ("update", "accept_regression", "workers", "scheduler")},
-            cache=not given["no_cache"],
-            probes=not given["no_probes"],
-            audio=not given["no_audio"],
-            rerun=rerun,
-        )
-
-
-@dataclass(frozen=True)
-class Selection:
-    cases: frozenset[str] = frozenset()
-    """Ids of cases and of probes."""
-    pipelines: frozenset[str] | None = None
-    """None for all."""
-    all_cases: bool = False
-    all_probes: bool = False
-
-
-WHOLE = Selection(all_cases=True, all_probes=True)
 
 
 class Checked(BaseModel):
@@ -87,22 +49,21 @@ def _check(
     golden = goldens.read_golden(golden_file) if golden_file else None
     whole = outline(config, name)
     _require_known(filterfalse(is_probe, selection.cases), [case.id for case in whole.cases])
-    pipelines = [
-        p for p in whole.pipelines if p == whole.pipelines[0] or selection.pipelines is None or p in selection.pipelines
-    ]
-    plan = Planner(config, name, cache).plan(replace(whole, pipelines=pipelines))
-    if selection.all_cases:
-        attachments.prepare_previews(plan, cache, len(config.suites) * options.audio)
+    plan = Planner(config, name, cache).plan(replace(whole, pipelines=list(filter(selection.runs, whole.pipelines))))
+    previews = attachments.Previews(plan, cache, len(config.suites))
+    if options.audio and selection.all_cases:
+        previews.prepare()
+
     evidence = _gather(plan, options, progress, selection, cache)
     brief = Brief(
-        plan.cases,
-        plan.inputs,
-        plan.limits,
-        plan.candidates,
-        suite.normaliser,
-        goldens.heading(suite, plan.artefacts),
-        bool(golden_file),
-        golden,
+        cases=plan.cases,
+        inputs=plan.inputs,
+        limits=plan.limits,
+        candidates=plan.candidates,
+        normaliser=suite.normaliser,
+        heading=goldens.heading(suite, plan.artefacts),
+        has_golden_file=bool(golden_file),
+        golden=golden,
     )
     result, findings = SuiteJudge(brief, evidence).judge()
     _require_known(selection.cases, result.cases)
@@ -110,15 +71,14 @@ def _check(
     for finding in findings:
         finding.suite = name
     if options.update and result.complete:
-        findings = goldens.excuse(result, findings, options.accept_regression)
+        findings = excuse(result, findings, options.accept_regression)
+
     command = ["--config", relative(config.file), "--suite", name] if config.file else options.rerun
     attachments.add_rerun_commands(result, ["equiv", "check", *command])
-    attachments.add_previews(result, plan, cache, len(config.suites) * options.audio)
     if options.audio:
+        previews.add_to(result)
         attachments.save_failing_probes(result, name, plan.cases[0], evidence.reference, options.report)
-    for finding in findings:
-        if finding.case in result.cases and (saved := result.cases[finding.case].saved_input):
-            finding.message += f"\nThe input is saved in the report's folder as {saved}."
+        attachments.point_to_saved_inputs(result, findings)
     return Checked(result=result, findings=findings)
 
 
@@ -163,6 +123,8 @@ def _describe(
     result.model, result.artefacts = suite.model, plan.artefacts
     result.settings = suite.model_dump(exclude_defaults=True)
     result.not_checked += whole.not_checked + ([] if options.probes else ["probes"])
+    for name, info in result.cases.items():
+        info.seconds = plan.seconds.get(name)
     result.complete = selection == WHOLE
     if not result.complete:
         result.golden = None

@@ -1,4 +1,4 @@
-"""Reads and records `golden/<suite>.json`."""
+"""The text of `golden/<suite>.json`: reading it, and writing it for people to review."""
 
 import json
 import re
@@ -7,22 +7,14 @@ from pathlib import Path, PurePath
 
 from pydantic import ValidationError
 
-from harness.cases.case import Case
-from harness.config import Config, Suite
-from harness.engine.cache import Cache, default_root, key
-from harness.engine.inventory import input_digests
+from harness.config import Suite
+from harness.engine.cache import key
 from harness.engine.machine import environment
-from harness.engine.outline import cases_of
 from harness.errors import CannotCheckError
-from harness.files import write_atomically
-from harness.judge.golden import DIGEST_LENGTH, suite_changes
 from harness.judge.normalise import normaliser_name
-from harness.judge.scoring import Scorer
-from harness.judge.suite import REGRESSION, regression, worst
-from harness.results import NATIVE, Finding, Golden, SuiteResult
+from harness.results import Golden
 
 FORMAT = 1
-_SHOWN_CHANGES = 20
 # JSON escapes the line breaks in strings, so this matches only lists of numbers.
 _NUMBER_LIST = re.compile(r"\[\n\s+((?:(?:-?\d+|null),?\n\s+)+)\]")
 
@@ -59,10 +51,6 @@ def golden_text(golden: Golden) -> str:
     return _NUMBER_LIST.sub(lambda match: f"[{' '.join(match[1].split())}]", text) + "\n"
 
 
-def is_recordable(finding: Finding, accept_regression: bool) -> bool:
-    return finding.stage == "golden" or (accept_regression and finding.message.startswith(REGRESSION))
-
-
 def heading(suite: Suite, artefacts: Mapping[str, Mapping[str, str]]) -> Golden:
     """A golden of this suite, still without cases."""
 
@@ -79,72 +67,3 @@ def heading(suite: Suite, artefacts: Mapping[str, Mapping[str, str]]) -> Golden:
         environment=environment(),
         cases={},
     )
-
-
-def _other_inputs(cases: list[Case], golden: Golden) -> list[str]:
-    """The cases that are not, here and now, what they were in that run."""
-    digests = input_digests(cases, Cache(default_root()).digest)
-    here = {case.id: (digests[case.id][:DIGEST_LENGTH], case.reference_text, case.language) for case in cases}
-    there = {name: (entry.input, entry.reference_text, entry.language) for name, entry in golden.cases.items()}
-    return [name for name in here | there if here.get(name) != there.get(name)]
-
-
-def refusal(
-    config: Config, name: str, result: SuiteResult, findings: list[Finding], accept_regression: bool
-) -> str | None:
-    """Why this result must not become the golden. It may have been made elsewhere, or before an edit."""
-    if result.error:
-        return "the suite could not be checked"
-    if not (result.complete and result.golden):
-        return "only part of the suite ran"
-    blocking = [finding for finding in findings if not is_recordable(finding, accept_regression=True)]
-    if blocking:
-        return f"{blocking[0].pipeline} fails at `{blocking[0].stage}`; mend that first"
-    suite, file, cases = config.suites[name], config.golden_path(name), cases_of(config, name)
-    if changed := suite_changes(heading(suite, result.artefacts), result.golden):
-        return f"the run was made with another {', '.join(changed)} than the suite has now. Run it again."
-    if changed := _other_inputs(cases, result.golden):
-        return f"the run was made with other clips than the suite has now ({', '.join(changed[:8])}). Run it again."
-    # Against the golden as it is now: the run may have had another, or none.
-    old = read_golden(file) if file and not accept_regression else None
-    if old and (found := regression(Scorer(cases, suite.normaliser), old, result.golden, suite.allow_ties)):
-        return found[0].message
-    return None
-
-
-def record(file: Path, golden: Golden) -> list[str]:
-    """Gives what changed, a line each."""
-    old = read_golden(file)
-    if old and old.cases == golden.cases and not suite_changes(old, golden):
-        return [f"{file.name} is up to date"]
-    write_atomically(file, golden_text(golden).encode())
-    lines = [f"recorded {len(golden.cases)} cases in {file.parent.name}/{file.name}"]
-    if not old:
-        return lines
-    changes = [f"changed: {name}" for name in suite_changes(old, golden)]
-    changes += [f"removed {case}" for case in old.cases if case not in golden.cases]
-    for case, new in golden.cases.items():
-        if case not in old.cases:
-            changes.append(f"added {case}: {new.text!r}")
-        elif old.cases[case].text != new.text:
-            changes.append(f"{case}: {old.cases[case].text!r} -> {new.text!r}")
-        elif fields := [name for name, value in new if getattr(old.cases[case], name) != value]:
-            changes.append(f"{case}: changed: {', '.join(fields)}")
-    more = [f"and {len(changes) - _SHOWN_CHANGES} more"] if len(changes) > _SHOWN_CHANGES else []
-    return lines + [f"  {change}" for change in changes[:_SHOWN_CHANGES] + more]
-
-
-def excuse(result: SuiteResult, findings: list[Finding], accept_regression: bool) -> list[Finding]:
-    """Drops what recording settles, and gives the findings that remain."""
-    remaining = [finding for finding in findings if not is_recordable(finding, accept_regression)]
-    native = result.pipelines[NATIVE]
-    if remaining or result.error:
-        # Nothing will be recorded, so the differences from the golden stand.
-        remaining = [finding for finding in findings if finding in remaining or finding.cases]
-    else:
-        for case in native.cases.values():
-            if case.stage == "golden":
-                case.status, case.stage, case.message = "pass", None, None
-    native.verdict = "fail" if any(finding.pipeline == NATIVE for finding in remaining) else "pass"
-    result.verdict = worst([pipeline.verdict for pipeline in result.pipelines.values()])
-    return remaining

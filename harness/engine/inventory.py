@@ -12,7 +12,7 @@ from harness.engine import sources
 from harness.engine.cache import Cache, key
 from harness.engine.machine import software_key
 from harness.engine.watch import Watch
-from harness.engine.workers import start_importing
+from harness.engine.worker_process import start_importing
 from harness.errors import CannotCheckError
 from harness.files import relative
 from harness.specs import GraphFile
@@ -84,4 +84,5 @@ class Inventory:
     def weights(self, role: str, setting: str, name: str, revision: str | None = None) -> Path:
         folder = sources.weights_folder(setting, name, self._root, revision)
         self.record(role, folder, sources.config_files(folder) + sources.weight_files(folder))
+        sources.require_whole_weights(folder)
         return folder

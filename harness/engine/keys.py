@@ -18,9 +18,9 @@ class Keys:
         self.weights = key("weights", machine_key(uses_gpu), files, settings.trust_remote_code, settings.device)
         self._reference = key(self.weights, asdict(settings))
 
-    def reference(self, what: str, item: Item, *more: object) -> str:
+    def reference(self, what: str, item: Item) -> str:
         probe = item.probe and item.probe.model_dump()
-        return key(what, self._reference, self._plan.inputs[item.case.id], item.case.language, probe, more)
+        return key(what, self._reference, self._plan.inputs[item.case.id], item.case.language, probe)
 
     def merged_folder(self) -> str:
         return key("merged", self.weights)

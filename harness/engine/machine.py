@@ -59,6 +59,11 @@ def software_key() -> str:
     return key(_code_digest(), environment(), _versions(_ALSO_COMPUTING))
 
 
+def shared_software() -> dict[str, str]:
+    """What every machine of a cluster must have alike."""
+    return _versions(_SHOWN) | {"equivalence-harness's code": _code_digest()[:12]}
+
+
 def machine_key(uses_gpu: bool) -> str:
     """All about this machine that can change a number."""
     instructions = [_cpu().get("flags") or _cpu().get("Features"), *map(os.environ.get, _ISA_SETTINGS)]

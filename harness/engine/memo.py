@@ -2,26 +2,22 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from harness.engine.cache import Cache
-from harness.engine.tasks import guarded
 from harness.engine.watch import Watch
 from harness.engine.workers import Workers
+from harness.progress import Progress
 from harness.trace import Crash, Record
 
-R = TypeVar("R", bound=Record, covariant=True)
-Progress = Callable[[str, int, int], None]
-"""Told a phase's name, how many of its jobs are done, and how many it has."""
+R = TypeVar("R", bound=Record)
 
 
 @dataclass(frozen=True)
-class Job(Generic[R]):
-    gives: type[R]
+class Job:
     key: str | None
     """None for work that is never reused."""
-    run: Callable[[], R]
+    run: Callable[[], Record]
     timeout: float | None = None
 
 
@@ -31,17 +27,25 @@ class Memo:
     progress: Progress
     watch: Watch
 
-    def known(self, gives: type[R], key: str | None) -> R | None:
+    def known(self, kind: type[R], key: str | None) -> R | None:
         stored = key and self.cache.get(key)
-        return gives.model_validate_json(stored) if stored else None
+        return kind.model_validate_json(stored) if stored else None
 
-    def compute(self, workers: Workers, label: str, jobs: Mapping[str, Job[Record]]) -> dict[str, Record]:
+    def recall(self, kind: type[R], keys: Mapping[str, str | None]) -> tuple[dict[str, R], list[str]]:
+        """The results that the cache has, and the names of those that it lacks."""
+        found = {name: result for name, key in keys.items() if (result := self.known(kind, key))}
+        return found, [name for name in keys if name not in found]
+
+    def lacks(self, tensors: str) -> bool:
+        return self.cache.get(tensors) is None
+
+    def compute(self, workers: Workers, label: str, jobs: Mapping[str, Job]) -> dict[str, Record]:
         """Each result is stored as it arrives, so an interrupted run resumes. Crashes are never stored."""
         # Two cases with the same content are one job.
         twins: dict[str, list[str]] = {}
         for name, job in jobs.items():
             twins.setdefault(job.key or name, []).append(name)
-        work = {names[0]: partial(guarded, jobs[names[0]].run) for names in twins.values()}
+        work = {names[0]: jobs[names[0]].run for names in twins.values()}
         results: dict[str, Record] = {}
         if jobs:
             self.progress(label, 0, len(jobs))
@@ -54,8 +58,7 @@ class Memo:
             self.progress(label, len(results), len(jobs))
         return results
 
-    def get(self, workers: Workers, label: str, jobs: Mapping[str, Job[R]]) -> dict[str, R]:
-        """For follow-ups, which add to what is known: those that crash are left out."""
-        known = {name: found for name, job in jobs.items() if (found := self.known(job.gives, job.key))}
-        fresh = self.compute(workers, label, {name: job for name, job in jobs.items() if name not in known})
-        return known | {name: result for name, result in fresh.items() if isinstance(result, jobs[name].gives)}
+
+def finished(kind: type[R], results: Mapping[str, Record]) -> dict[str, R]:
+    """For follow-ups, which only add to what is known: those that crashed are left out."""
+    return {name: result for name, result in results.items() if isinstance(result, kind)}

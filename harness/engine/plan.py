@@ -1,6 +1,6 @@
 """A suite as the pipelines to run and the files to run them on, settled before any model is loaded."""
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from harness.cases.case import Case
@@ -13,30 +13,50 @@ from harness.engine.watch import Watch
 from harness.errors import CannotCheckError
 from harness.files import read_json
 from harness.graphs.discovery import assign_roles, without_other_variants
-from harness.specs import CandidateSpec, Limits, Precision, ReferenceSpec, Settings
+from harness.specs import CandidateSpec, Demands, Limits, Precision, ReferenceSpec, Settings
+from harness.wording import names
 
 _HALF: dict[object, Precision] = {"float16": "fp16", "bfloat16": "bf16"}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
     reference: ReferenceSpec
     limits: Limits
     cases: list[Case]
-    candidates: list[CandidateSpec] = field(default_factory=list)
-    inputs: dict[str, str] = field(default_factory=dict)
+    candidates: list[CandidateSpec]
+    inputs: dict[str, str]
     """A digest of each case's input."""
-    seconds: dict[str, float] = field(default_factory=dict)
-    artefacts: dict[str, dict[str, str]] = field(default_factory=dict)
+    seconds: dict[str, float]
+    artefacts: dict[str, dict[str, str]]
     """The SHA-256 of the files of `model`, `adapter` and each of the user's candidates."""
-    weights_size: int = 0
+    weights_size: int
     """In fp32."""
-    watch: Watch = field(default_factory=Watch)
+    watch: Watch
+
+
+def settings_of(suite: Suite) -> Settings:
+    return Settings(**{setting.name: getattr(suite, setting.name) for setting in fields(Settings)})
+
+
+def demands_of(cases: list[Case]) -> Demands:
+    origins: dict[str, list[str]] = {}
+    for case in cases:
+        if case.language:
+            origins.setdefault(case.language, []).append(case.origin)
+    return Demands(cases[0].kind, cases[0].origin, {language: names(rows, 20) for language, rows in origins.items()})
 
 
 def _stored_precision(folder: Path) -> Precision:
     config = read_json(folder / "config.json")
     return _HALF.get(config.get("dtype") or config.get("torch_dtype"), "fp32")
+
+
+def _weights_size(reference: ReferenceSpec) -> int:
+    if reference.graph:
+        return reference.model.stat().st_size
+    stored = sum(file.stat().st_size for file in sources.weight_files(reference.model))
+    return stored if _stored_precision(reference.model) == "fp32" else 2 * stored
 
 
 class Planner:
@@ -46,38 +66,32 @@ class Planner:
 
     def plan(self, outline: Outline) -> Plan:
         seconds, inputs = self._files.inspect(outline.cases)
-        reference = self._reference()
-        plan = Plan(
-            reference,
-            _limits(self._suite, self._suite, "fp32"),
-            outline.cases,
-            [],
-            inputs,
-            seconds,
-            self._files.artefacts,
+        reference = self._reference(demands_of(outline.cases))
+        candidates = [self._candidate(name, reference) for name in outline.pipelines[1:]]
+        _require_references(candidates, outline.cases)
+        return Plan(
+            reference=reference,
+            limits=_limits(self._suite, self._suite, "fp32"),
+            cases=outline.cases,
+            candidates=candidates,
+            inputs=inputs,
+            seconds=seconds,
+            artefacts=self._files.artefacts,
+            weights_size=_weights_size(reference),
+            watch=self._files.watch,
         )
-        plan.candidates = [self._candidate(name, reference) for name in outline.pipelines[1:]]
-        plan.watch = self._files.watch
-        _require_references(plan)
-        if reference.graph:
-            plan.weights_size = reference.model.stat().st_size
-        else:
-            stored = sum(file.stat().st_size for file in sources.weight_files(reference.model))
-            plan.weights_size = stored * (1 if _stored_precision(reference.model) == "fp32" else 2)
-        return plan
 
-    def _reference(self) -> ReferenceSpec:
+    def _reference(self, demands: Demands) -> ReferenceSpec:
         suite = self._suite
-        settings = Settings(**{setting.name: getattr(suite, setting.name) for setting in fields(Settings)})
+        settings = settings_of(suite)
         if (file := sources.local(suite.model, self._root)).is_file():
             graph = read_graph(file, self._cache)
             self._files.record("model", file.parent, with_sidecars([graph]))
-            return ReferenceSpec(file, None, settings, graph)
+            return ReferenceSpec(file, None, settings, demands, graph)
         model = self._files.weights("model", "model", suite.model, suite.revision)
         shipped = model if (model / "adapter_config.json").exists() else None
-        return ReferenceSpec(
-            model, self._files.weights("adapter", "adapter", suite.adapter) if suite.adapter else shipped, settings
-        )
+        adapter = self._files.weights("adapter", "adapter", suite.adapter) if suite.adapter else shipped
+        return ReferenceSpec(model, adapter, settings, demands)
 
     def _candidate(self, name: str, reference: ReferenceSpec) -> CandidateSpec:
         suite = self._suite
@@ -151,10 +165,10 @@ class Planner:
         )
 
 
-def _require_references(plan: Plan) -> None:
-    for spec in plan.candidates:
+def _require_references(candidates: list[CandidateSpec], cases: list[Case]) -> None:
+    for spec in candidates:
         is_judged_by_wer = spec.kind == "outside" and spec.limits.is_reduced
-        if is_judged_by_wer and all(case.reference_text is None for case in plan.cases):
+        if is_judged_by_wer and all(case.reference_text is None for case in cases):
             raise CannotCheckError(
                 f"{spec.name}: with `precision`, a whole runtime is judged by WER alone, and no clip has a "
                 "reference text. Add the texts, or leave out `precision`."

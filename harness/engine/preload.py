@@ -18,5 +18,5 @@ import transformers.models.auto.tokenization_auto  # noqa: E402
 import transformers.tokenization_utils_tokenizers  # noqa: E402, F401
 
 import harness.engine.tasks  # noqa: E402
-import harness.pipelines.graphs  # noqa: E402
+import harness.pipelines.decoder_graphs  # noqa: E402
 import harness.pipelines.native  # noqa: E402, F401

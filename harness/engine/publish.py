@@ -6,19 +6,20 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from harness.config import Config
-from harness.engine import goldens
 from harness.engine.attachments import SAVED_INPUTS
-from harness.engine.gate import Checked, Options
+from harness.engine.gate import Checked
 from harness.engine.machine import environment
+from harness.engine.options import Options
+from harness.engine.recording import record_goldens
 from harness.engine.redaction import without_secrets
 from harness.errors import CannotCheckError
-from harness.files import write_atomically
+from harness.files import relative, write_atomically
 from harness.judge.suite import worst
 from harness.report.html import render_html
 from harness.report.markdown import render_markdown
+from harness.report.terminal import format_summary
 from harness.results import Results
 
-EXIT_CODES = {"pass": 0, "fail": 1, "error": 2}
 _REPORTS = ("results.json", "index.html", "summary.md")
 
 
@@ -54,7 +55,7 @@ class Run:
         return write_reports(self._results(verdict="error", complete=False, error=why), self._report)
 
     def finish(self, config: Config, options: Options, checked: Mapping[str, Checked]) -> tuple[Results, list[str]]:
-        """The results, and what recording has to say."""
+        """The results, and the lines that a front ends with."""
         results = self._results(
             verdict=worst([one.result.verdict for one in checked.values()]) if checked else "error",
             complete=set(checked) == set(config.suites) and all(one.result.complete for one in checked.values()),
@@ -67,24 +68,5 @@ class Run:
             said, recorded_all = record_goldens(config, results, options.accept_regression)
             if not recorded_all and results.verdict == "pass":
                 results.verdict, results.error = "error", "A golden was not recorded."
-        return write_reports(results, self._report), said
-
-
-def record_goldens(config: Config, results: Results, accept_regression: bool) -> tuple[list[str], bool]:
-    """What happened, a line each, and whether every suite was recorded."""
-    said, recorded_all = [], bool(results.suites)
-    for name, result in results.suites.items():
-        file = config.golden_path(name)
-        if name not in config.suites or not file:
-            reason: str | None = f"{config.file} has no such suite"
-        else:
-            findings = [finding for finding in results.findings if finding.suite == name]
-            reason = goldens.refusal(config, name, result, findings, accept_regression)
-        if reason:
-            said.append(f"{name}: NOT RECORDED: {reason}")
-            recorded_all = False
-        else:
-            assert file
-            assert result.golden
-            said += goldens.record(file, result.golden)
-    return said, recorded_all
+        results = write_reports(results, self._report)
+        return results, [*said, f"Report: {relative(self._report / 'index.html')}", format_summary(results)]

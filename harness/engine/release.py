@@ -8,16 +8,17 @@ from functools import partial
 from pathlib import Path
 
 from harness.config import Config, Suite
-from harness.engine.builds import BuildError
+from harness.engine.builds import BuildError, Builds
 from harness.engine.cache import open_cache
-from harness.engine.gate import Checked, Options, check_suite
-from harness.engine.memo import Progress
+from harness.engine.gate import Checked, check_suite
+from harness.engine.options import Options
 from harness.engine.outline import outline
 from harness.engine.plan import Planner
-from harness.engine.shard import Runner, Shard
 from harness.engine.sources import config_files
+from harness.engine.workshop import Workshop
 from harness.errors import CannotCheckError
 from harness.files import read_json
+from harness.progress import Progress
 from harness.specs import EXPORT_SETTINGS
 
 
@@ -47,7 +48,7 @@ def export_suite(config: Config, name: str, out: Path, options: Options, progres
 def _stage(config: Config, name: str, staged: Path, options: Options, progress: Progress) -> None:
     with open_cache(options.cache) as cache, cache.in_use():
         plan = Planner(config, name, cache).plan(outline(config, name))
-        builds = Runner(Shard(plan, [], frozenset()), cache, options.workers, progress).builds
+        builds = Builds(Workshop(plan, [], cache, options.workers, progress))
         try:
             merged, graphs = builds.merged(), builds.exported(plan.candidates[0])
         except BuildError as error:

@@ -3,9 +3,12 @@
 import re
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from harness.errors import CannotCheckError
-from harness.files import is_lfs_pointer
+from harness.files import is_lfs_pointer, read_json
 from harness.graphs.discovery import choose_graphs, find_graphs
+from harness.wording import names
 
 _CONFIGS = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.py")
 _PICKLED_WEIGHTS = ("pytorch_model*.bin", "adapter_model.bin")
@@ -44,6 +47,12 @@ def outline_folder(name: str, root: Path, revision: str | None) -> Path:
     if folder.is_file() and folder.suffix.lower() != ".onnx":
         raise CannotCheckError(f"model: {folder} is a file. Give the checkpoint's folder, or an .onnx file.")
     return folder
+
+
+def config_folder(name: str, root: Path, revision: str | None) -> Path:
+    """All of a model but its weights."""
+    path = local(name, root)
+    return path if path.exists() else _download("model", name, root, revision, list(_CONFIGS))
 
 
 def weights_folder(key: str, name: str, root: Path, revision: str | None = None) -> Path:
@@ -99,3 +108,20 @@ def require_real(file: Path) -> None:
             raise CannotCheckError(f"{file}: is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     except OSError as error:
         raise CannotCheckError(f"{file}: cannot be read: {error.strerror}") from None
+
+
+def require_whole_weights(folder: Path) -> None:
+    """From the files' headers. A pickle has none, and shows a cut only when it is loaded."""
+    for file in sorted([*folder.glob("model*.safetensors"), *folder.glob("adapter_model.safetensors")]):
+        try:
+            with safe_open(file, "numpy"):
+                pass
+        except SafetensorError as error:
+            raise CannotCheckError(
+                f"{file}: is cut short, or is no safetensors file ({error}). Copy it again."
+            ) from None
+    index = folder / "model.safetensors.index.json"
+    if index.exists() and not (folder / "model.safetensors").exists():
+        shards = sorted(set(read_json(index).get("weight_map", {}).values()))
+        if missing := [shard for shard in shards if not (folder / shard).exists()]:
+            raise CannotCheckError(f"{index}: names {names(missing)}, which the folder lacks. Copy all of the model.")

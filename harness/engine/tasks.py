@@ -13,11 +13,11 @@ from harness.arrays import Tensors
 from harness.cases.case import Case
 from harness.cases.item import Item
 from harness.engine.cache import Cache
-from harness.errors import CannotCheckError, describe
+from harness.errors import CannotCheckError
 from harness.pipelines.passes import pack, unpack
 from harness.pipelines.protocols import Candidate, Reference
-from harness.specs import CandidateSpec, GraphRole, ReferenceSpec
-from harness.trace import CandidateProfile, Crash, Lint, Location, Noise, Record, ReferenceProfile, Trace
+from harness.specs import CandidateSpec, Demands, GraphRole, ReferenceSpec, Settings
+from harness.trace import CandidateProfile, Lint, Location, Noise, Record, ReferenceProfile, Trace
 
 T = TypeVar("T")
 _opened: dict[str, Any] = {}
@@ -31,14 +31,10 @@ def _once(name: str, make: Callable[[], T]) -> T:
     return opened
 
 
-def guarded(job: Callable[[], T]) -> T | Crash:
-    """A pipeline's exception is evidence about the pipeline. Only bad input stops the run."""
-    try:
-        return job()
-    except CannotCheckError:
-        raise
-    except (Exception, SystemExit) as error:
-        return Crash(message=describe(error), stage=getattr(_opened.get("candidate"), "stage", None))
+def vet(model: Path, settings: Settings, demands: Demands) -> None:
+    from harness.pipelines.vetting import vetted_family
+
+    vetted_family(model, settings, demands)
 
 
 @dataclass(frozen=True)
@@ -62,8 +58,8 @@ class Tasks:
         spec = self.reference
         return _once("native", lambda: LoneGraph(spec, self.threads) if spec.graph else Native(spec))
 
-    def reference_profile(self, seed: Case, languages: dict[str, str], tensors_name: str) -> ReferenceProfile:
-        profile, tensors = self._native().profile(seed, languages)
+    def reference_profile(self, seed: Case, tensors_name: str) -> ReferenceProfile:
+        profile, tensors = self._native().profile(seed)
         self._store(tensors_name, tensors)
         return profile
 
@@ -106,11 +102,14 @@ class Tasks:
 
             return Rewrite(spec, self.reference, self.threads)
         from harness.pipelines.checkpoint import Checkpoint
-        from harness.pipelines.graphs import Graphs
+        from harness.pipelines.decoder_graphs import DecoderGraphs
+        from harness.pipelines.frame_graph import FrameGraph
         from harness.pipelines.outside import Outside
 
         if spec.kind == "graphs":
-            return Graphs(spec, self.reference, profile, self.threads)
+            return (FrameGraph if profile.is_single_pass else DecoderGraphs)(
+                spec, self.reference, profile, self.threads
+            )
         return Outside(spec, profile) if spec.kind == "outside" else Checkpoint(spec, self.reference, profile)
 
     def profile(self, spec: CandidateSpec, profile: ReferenceProfile, tensors_name: str) -> CandidateProfile:

@@ -4,10 +4,11 @@ import math
 
 from harness.cases.case import is_probe
 from harness.criteria import budget
-from harness.judge.case import CaseJudge, first_divergence
+from harness.judge.case import drowning_noise, symptom_of
 from harness.judge.causes import Locator, stage_error
 from harness.judge.findings import Gathering
-from harness.judge.symptom import Symptom
+from harness.judge.symptoms.case_run import CaseRun
+from harness.judge.symptoms.symptom import Symptom
 from harness.results import NATIVE, CaseResult, Finding, PipelineResult
 from harness.specs import CandidateSpec
 from harness.trace import Evidence, Trace
@@ -31,7 +32,6 @@ class CandidateJudge:
         self._evidence, self._spec = evidence, spec
         self._run, self._native = evidence.pipelines[spec.name], evidence.pipelines[NATIVE].traces
         self._locator = Locator(evidence, spec)
-        self._cases = CaseJudge(evidence, spec, self._locator)
 
     def judge(self, order: list[str]) -> tuple[PipelineResult, list[Finding]]:
         spec, run = self._spec, self._run
@@ -44,7 +44,7 @@ class CandidateJudge:
                 result.cases[case] = CaseResult(status="not applicable", message=reason)
             elif case in run.traces:
                 result.cases[case] = self._measured(case)
-                if symptom := self._cases.symptom(case):
+                if symptom := symptom_of(self._case_run(case)):
                     symptoms[case] = symptom
         if spec.limits.is_reduced:
             symptoms |= self._overspent(result, symptoms)
@@ -59,8 +59,19 @@ class CandidateJudge:
                 failed.message = "\n".join([symptom.headline, *symptom.details])
         return result, findings
 
+    def _case_run(self, case: str) -> CaseRun:
+        return CaseRun(
+            id=case,
+            trace=self._run.traces[case],
+            native=self._native[case],
+            noise=self._evidence.noise.get(case, 0.0),
+            spec=self._spec,
+            locator=self._locator,
+            is_single_pass=self._evidence.reference.is_single_pass,
+        )
+
     def _noisy_probe(self, case: str) -> str | None:
-        return self._cases.drowning_noise(case) if is_probe(case) and case in self._run.traces else None
+        return drowning_noise(self._case_run(case)) if is_probe(case) and case in self._run.traces else None
 
     def _measured(self, case: str) -> CaseResult:
         trace = self._run.traces[case]
@@ -69,7 +80,7 @@ class CandidateJudge:
             result.step_errors = list(map(_short, trace.errors))
             result.error = _short(trace.error) if math.isfinite(trace.error) else None
             result.tolerance = None if self._spec.limits.is_reduced else _short(self._locator.tolerance(case))
-            result.divergence = first_divergence(trace)
+            result.divergence = trace.divergence
             errors = {stage: stage_error(trace, stage) for stage in trace.windows[0].stage_errors}
             if self._spec.kind != "rewrite" and not self._evidence.reference.is_single_pass:
                 errors |= {"prefill": trace.errors[0], "step": max(trace.errors[1:], default=0.0)}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from harness.cases.probes import REPEAT
-from harness.criteria.budget import BUDGETS, mean_kl
+from harness.criteria.budget import BUDGETS, cache_tolerance, mean_kl
 from harness.criteria.tolerance import first_bad_step, tolerance_of, window_of
 from harness.judge.follow_up import manner
 from harness.results import Stage
@@ -43,10 +43,9 @@ def shift(errors: Sequence[float], others: Sequence[float]) -> float:
     return max((abs(one - other) for one, other in zip(errors, others, strict=False) if one != other), default=0.0)
 
 
-def repeat_shift(traces: dict[str, Trace]) -> float:
+def repeat_shift(trace: Trace) -> float:
     """Between the first and the last pass of the probe that gives the same input in both."""
-    trace = traces.get(REPEAT)
-    return shift(trace.windows[0].errors, trace.windows[-1].errors) if trace and trace.windows else 0.0
+    return shift(trace.windows[0].errors, trace.windows[-1].errors) if trace.windows else 0.0
 
 
 def _starts_wrong(trace: Trace, tolerance: float) -> bool:
@@ -68,6 +67,10 @@ class Locator:
 
     def tolerance(self, case: str) -> float:
         return tolerance_of(self._evidence, self._spec.limits, case, self._run.traces[case])
+
+    @cached_property
+    def cache_tolerance(self) -> float:
+        return cache_tolerance(list(self._run.traces.values()), self._spec.limits.precision)
 
     def located(self, case: str) -> tuple[str, Location]:
         """The case that stands for this one: itself, or one that fails in the same manner."""
@@ -121,7 +124,7 @@ class Locator:
         traces = self._run.traces
         if not self._is_exact:
             return False
-        return (REPEAT in traces and repeat_shift(traces) > self.tolerance(REPEAT)) or any(
+        return (REPEAT in traces and repeat_shift(traces[REPEAT]) > self.tolerance(REPEAT)) or any(
             shift(traces[case].errors, location.given_features.errors) > self.tolerance(case)
             for case, location in self._run.locations.items()
             if location.given_features and not stage_error(traces[case], "features")

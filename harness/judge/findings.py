@@ -4,7 +4,7 @@ from typing import get_args
 
 from harness.cases.case import is_probe, probe_name
 from harness.judge.conduct import conduct_differences
-from harness.judge.symptom import Symptom
+from harness.judge.symptoms.symptom import Symptom
 from harness.results import NATIVE, Finding, Stage
 from harness.specs import CandidateSpec
 from harness.trace import Evidence

@@ -27,7 +27,7 @@ def cases_to_measure(evidence: Evidence, candidates: Sequence[CandidateSpec]) ->
 def manner(evidence: Evidence, spec: CandidateSpec, case: str, trace: Trace) -> Manner | None:
     """How a case's numbers fail: whether it is a probe, crashed, and went wrong at once. None if they do not."""
     if trace.crash:
-        return (is_probe(case), True, not trace.crash.step) if trace.crash.stage else None
+        return (is_probe(case), True, not trace.crash.step) if trace.crash.stage and not trace.crash.is_fatal else None
     if spec.limits.is_reduced:
         return (is_probe(case), False, True) if math.isinf(trace.error) else None
     step = first_bad_step(trace, tolerance_of(evidence, spec.limits, case, trace))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from itertools import zip_longest
 
 from harness.judge.scoring import Counts, Scorer
+from harness.judge.symptoms.symptom import ACCEPT_TIES
 from harness.results import NATIVE, Finding, Golden, GoldenCase, WordErrors
 from harness.trace import Trace
 from harness.wording import side_by_side
@@ -112,11 +113,7 @@ def golden_findings(
             lines.append(f"Model and settings are as recorded; {', '.join(software)} differ from then.")
         findings.append(finding([*lines, f"If that is meant, record it with {UPDATE}."], others))
     if ties and not allow_ties:
-        lines = [
-            "a tie that the golden records has flipped",
-            *changes[ties[0]][1:],
-            "`allow_ties = true` accepts such flips.",
-        ]
+        lines = ["a tie that the golden records has flipped", *changes[ties[0]][1:], ACCEPT_TIES]
         findings.append(finding(lines, ties, tie=True))
     if gone := sorted(set(old.cases) - all_cases):
         headline = f"the suite no longer has {len(gone)} of the golden's cases: {', '.join(gone[:8])}"

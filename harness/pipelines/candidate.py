@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from harness import whereabouts
 from harness.arrays import Tensors, relative_error
 from harness.cases.item import Item
 from harness.errors import CannotCheckError, describe
@@ -15,7 +16,6 @@ from harness.pipelines.config_changes import config_changes
 from harness.pipelines.own_files import read_own_files
 from harness.pipelines.passes import Pass
 from harness.pipelines.vocabulary import splitting_difference, vocabulary_difference
-from harness.results import Stage
 from harness.specs import CandidateSpec, ReferenceSpec
 from harness.trace import CandidateProfile, Conduct, Crash, Location, ReferenceProfile, Trace, Window
 from harness.wording import names
@@ -39,8 +39,6 @@ class ModelCandidate(ABC):
         self.reference_family = open_family(reference.model, reference.settings)
         self.family = self.reference_family.with_files(read_own_files(spec)) if spec.folder else self.reference_family
         self.is_reduced = spec.limits.is_reduced
-        self.stage: Stage = "features"
-        self.step: int | None = None
         self._given_encoder = False
 
     @abstractmethod
@@ -52,10 +50,10 @@ class ModelCandidate(ABC):
         if not self.spec.folder:
             return profile
         own, family = self.family.own, self.family
-        self.stage = "rules"
+        whereabouts.enter("rules")
         profile.conduct = family.conduct()
         profile.hints["prompt"] = self._prompt_words(profile.conduct)
-        self.stage = "text"
+        whereabouts.enter("text")
         if difference := vocabulary_difference(family, self.reference_family):
             profile.differences["text"] = difference
         if family.takes == "audio":
@@ -118,7 +116,7 @@ class ModelCandidate(ABC):
 
     def _trace(self, item: Item, passes: list[Pass], inputs: Callable[[], Iterator[Tensors]], free: bool) -> Trace:
         trace = Trace()
-        self.stage, self.step = "features", None
+        whereabouts.enter("features")
         try:
             all_features = list(inputs())
         except Exception as error:
@@ -126,7 +124,7 @@ class ModelCandidate(ABC):
             return Trace(crash=self.crash(error))
         try:
             for features, reference in zip(all_features, passes, strict=True):
-                self.step = None
+                whereabouts.enter("features")
                 apart = _features_error(features, reference.features)
                 trace.windows.append(Window(prompt=reference.prompt, stage_errors={"features": apart}))
                 trace.windows[-1] = self.window(trace.windows[-1], features, reference, item, free)
@@ -139,4 +137,5 @@ class ModelCandidate(ABC):
         return trace
 
     def crash(self, error: Exception) -> Crash:
-        return Crash(message=describe(error), stage=self.stage, step=self.step)
+        stage, step = whereabouts.read()
+        return Crash(message=describe(error), stage=stage, step=step)

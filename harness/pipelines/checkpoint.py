@@ -5,12 +5,12 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from harness import whereabouts
 from harness.arrays import Array, Tensors, relative_error
 from harness.cases.item import Item
 from harness.criteria.tolerance import CEILING
 from harness.decoding import loop
 from harness.families.kinds.family import Model
-from harness.families.kinds.generative import GenerativeFamily
 from harness.graphs.protocol import HIDDEN, WAVEFORM
 from harness.pipelines import weights
 from harness.pipelines.candidate import ModelCandidate
@@ -26,7 +26,7 @@ class Checkpoint(ModelCandidate):
     @cached_property
     def _loaded(self) -> tuple[Model, list[str]]:
         assert self.spec.checkpoint
-        self.stage = "weights"
+        whereabouts.enter("weights")
         return load_checkpoint(self.family, self.spec.checkpoint)
 
     @property
@@ -61,7 +61,7 @@ class Checkpoint(ModelCandidate):
         model, family = self.model, self.family
         expected = reference.encoded.get(HIDDEN)
         shared = expected if self._given_encoder or (features is reference.features and self.shares_encoder) else None
-        self.stage = "encoder" if family.is_single_pass else "prefill"
+        whereabouts.enter("encoder" if family.is_single_pass else "prefill")
         output = family.force(model, features, reference.prompt, reference.path, shared)
         if expected is not None and output.encoded is not None:
             window.stage_errors["encoder"] = relative_error(output.encoded, expected)
@@ -83,7 +83,7 @@ class Checkpoint(ModelCandidate):
         transcribe(window, family, path)
         margin = float("inf")
         is_in_doubt = path != reference.path and max(window.errors) <= CEILING and not self.is_reduced
-        if is_in_doubt and isinstance(family, GenerativeFamily) and family.rules.num_beams > 1:
+        if is_in_doubt and family.beams > 1:
             # generate() does not tell how close its calls were, so our own search is asked.
             beams = _UncachedBeams(partial(after, window.prompt))
             margin = loop.decode(beams, beams.logits, family.search(features, window.prompt)).margin

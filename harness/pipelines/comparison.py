@@ -1,5 +1,6 @@
 """Reduces full logits to the per-step summaries that a trace keeps."""
 
+from collections.abc import Callable
 from itertools import zip_longest
 
 import numpy as np
@@ -58,6 +59,11 @@ def transcribe(window: Window, family: Family, path: list[int]) -> None:
         window.pieces = [family.tokenizer.decode([token]) for token in path]
 
 
+def best_choices(scores: Array, spell: Callable[[int], str]) -> list[Choice]:
+    ids = np.argsort(-scores)[:5].tolist()
+    return [Choice(id=i, token=spell(i), logit=float(np.nan_to_num(scores[i]))) for i in ids]
+
+
 def divergence(family: Family, path: list[int], logits: Array, reference: Pass, margin: float) -> Divergence | None:
     """`margin` is the closest call of a beam search, whose flips need not be between two tokens."""
     differing = [step for step, pair in enumerate(zip(path, reference.path, strict=False)) if pair[0] != pair[1]]
@@ -73,8 +79,7 @@ def divergence(family: Family, path: list[int], logits: Array, reference: Pass, 
     step = max(gaps, key=gaps.__getitem__)
 
     def best(row: Array) -> list[Choice]:
-        ids = np.argsort(-row)[:5].tolist()
-        return [Choice(id=i, token=family.tokenizer.decode([i]), logit=float(np.nan_to_num(row[i]))) for i in ids]
+        return best_choices(row, lambda token: family.tokenizer.decode([token]))
 
     return Divergence(
         step=step,

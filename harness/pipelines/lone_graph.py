@@ -28,11 +28,15 @@ def scaled_error(actual: Array, expected: Array) -> float:
     return error / (largest if largest < 1 else max(largest / 10, 1))
 
 
+def label(number: int) -> str:
+    return f"label-{number}"
+
+
 def top_labels(outputs: Tensors) -> Window:
     """Of each output that is one row of scores."""
     rows = [row for out in outputs.values() if out.dtype.kind == "f" and (row := out.squeeze()).ndim == 1]
     labels = [int(row.argmax()) for row in rows if len(row)]
-    return Window(tokens=labels, text=" ".join(f"label-{label}" for label in labels), source=", ".join(outputs))
+    return Window(tokens=labels, text=" ".join(map(label, labels)), source=", ".join(outputs))
 
 
 def jittered(feed: Tensors, seed: int) -> Tensors:
@@ -99,7 +103,7 @@ class LoneGraph:
             raise CannotCheckError(f"{case.path}: holds {', '.join(arrays)}, and the graph takes {', '.join(wanted)}")
         return pair(arrays, wanted)
 
-    def profile(self, seed: Case, languages: dict[str, str]) -> tuple[ReferenceProfile, Tensors]:
+    def profile(self, seed: Case) -> tuple[ReferenceProfile, Tensors]:
         feed = self._feeds(Item(seed))[0]
         try:
             first, second = self._port.run(feed), self._port.run(feed)

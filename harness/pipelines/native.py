@@ -21,6 +21,7 @@ from harness.pipelines.comparison import near_ties, transcribe
 from harness.pipelines.loading import attach, load_base, merge, save
 from harness.pipelines.noise import measure_noise
 from harness.pipelines.passes import Pass
+from harness.pipelines.vetting import vetted_family
 from harness.specs import ReferenceSpec
 from harness.trace import Crash, Probe, ReferenceProfile, Signal, Trace, Window
 
@@ -28,8 +29,7 @@ from harness.trace import Crash, Probe, ReferenceProfile, Signal, Trace, Window
 class Native:
     def __init__(self, spec: ReferenceSpec) -> None:
         self.spec = spec
-        self.family = open_family(spec.model, spec.settings)
-        self.family.check_settings()
+        self.family = vetted_family(spec.model, spec.settings, spec.demands)
         self._missing: list[str] = []
 
     @cached_property
@@ -40,9 +40,6 @@ class Native:
         return model
 
     def _passes(self, item: Item) -> list[list[Source]]:
-        if item.case.kind != self.family.takes:
-            wanted = "audio clips" if self.family.takes == "audio" else "rows of source_text"
-            raise CannotCheckError(f"{item.case.origin}: this model takes {wanted}, and the case is {item.case.kind}.")
         return item.passes(self.family.sample_rate, self.family.window)
 
     def _forced(
@@ -99,16 +96,8 @@ class Native:
             if HIDDEN in one.encoded:
                 one.encoded |= self.family.encoder_outputs(self.model, one.encoded[HIDDEN])
 
-    def profile(self, seed: Case, languages: dict[str, str]) -> tuple[ReferenceProfile, Tensors]:
+    def profile(self, seed: Case) -> tuple[ReferenceProfile, Tensors]:
         family = self.family
-        unknown = []
-        for language, origin in languages.items():
-            try:
-                family.check_language(language)
-            except CannotCheckError as error:
-                unknown.append(f"{origin}: {error}")
-        if unknown:
-            raise CannotCheckError("\n".join(unknown))
         source = self._passes(Item(seed))[0][0]
         profile = ReferenceProfile(
             conduct=family.conduct(),

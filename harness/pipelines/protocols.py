@@ -10,8 +10,7 @@ from harness.trace import CandidateProfile, Location, ReferenceProfile, Trace
 
 
 class Reference(Protocol):
-    def profile(self, seed: Case, languages: dict[str, str]) -> tuple[ReferenceProfile, Tensors]:
-        """`languages` maps each one in use to where it is first given."""
+    def profile(self, seed: Case) -> tuple[ReferenceProfile, Tensors]: ...
 
     def run(self, item: Item) -> tuple[Trace, list[Pass]]: ...
 

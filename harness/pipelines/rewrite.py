@@ -11,10 +11,10 @@ from harness.errors import CannotCheckError, describe
 from harness.graphs.feeding import cast
 from harness.graphs.ort_graph import onnx_port, open_session
 from harness.graphs.signature import load_structure
-from harness.pipelines.comparison import step_kl
-from harness.pipelines.lone_graph import jittered, pair, scaled_error, top_labels
+from harness.pipelines.comparison import best_choices, step_kl
+from harness.pipelines.lone_graph import jittered, label, pair, scaled_error, top_labels
 from harness.pipelines.passes import Pass
-from harness.results import Choice, Divergence
+from harness.results import Divergence
 from harness.specs import CPU, CandidateSpec, GraphFile, ReferenceSpec
 from harness.trace import CandidateProfile, Crash, Location, Trace, Window
 
@@ -62,13 +62,7 @@ class Rewrite:
             ours, theirs = expected[name].squeeze(), output.squeeze()
             is_scores = ours.ndim == 1 and ours.dtype.kind == "f" and ours.shape == theirs.shape
             if is_scores and ours.argmax() != theirs.argmax() and not window.divergence:
-                native, candidate = (
-                    [
-                        Choice(id=i, token=f"label-{i}", logit=np.nan_to_num(row[i]))
-                        for i in np.argsort(-row)[:5].tolist()
-                    ]
-                    for row in (ours, theirs)
-                )
+                native, candidate = (best_choices(row, label) for row in (ours, theirs))
                 gap = float(ours.max() - ours[theirs.argmax()])
                 window.divergence = Divergence(step=step, after="", native=native, candidate=candidate, gap=gap)
             if self._is_reduced and is_scores:

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from harness import whereabouts
 from harness.arrays import Array, Tensors, jitter
 from harness.decoding import loop
-from harness.families.kinds.generative import GenerativeFamily
+from harness.families.kinds.family import Family
 from harness.graphs.layouts.driver import BeamByBeam, Driver
 
 # Enough to flip the rounding of quantised activations, and too little to move the logits much by itself.
@@ -14,26 +15,28 @@ _LONG_PATH = 32
 
 
 class Session:
-    def __init__(self, driver: Driver, family: GenerativeFamily, features: Tensors, encoded: Tensors) -> None:
+    def __init__(self, driver: Driver, family: Family, features: Tensors, encoded: Tensors) -> None:
         self._driver = driver
         self._family = family
         self._features = features
         self._encoded = encoded
         self._decoder: loop.Decoder = driver
-        self.current_step = 0
+        self._step = 0
 
     def shaken(self) -> "Session":
         floats = {name: jitter(x, 0, _SHAKE) for name, x in self._encoded.items() if x.dtype.kind == "f"}
         return Session(self._driver, self._family, self._features, self._encoded | floats)
 
     def uncached(self, ids: list[int]) -> Array:
-        self.current_step = 0
+        self._step = 0
+        whereabouts.enter("prefill", 0)
         self._decoder = self._driver
         logits = self._driver.start(self._features, self._encoded, ids)
         return logits[:, None] if logits.ndim == 2 else logits
 
     def step(self, tokens: Array) -> Array:
-        self.current_step += 1
+        self._step += 1
+        whereabouts.enter("step", self._step)
         return self._decoder.step(tokens)
 
     def reorder(self, rows: Array) -> None:

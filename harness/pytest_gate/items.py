@@ -7,7 +7,8 @@ from typing import Any
 import pytest
 
 from harness.cases.case import CHECK_PREFIX, is_probe
-from harness.engine.gate import WHOLE, Checked, Selection
+from harness.engine.gate import Checked
+from harness.engine.options import WHOLE, Selection
 from harness.engine.outline import Outline
 from harness.report.terminal import format_finding
 from harness.results import NATIVE, Finding, PipelineResult

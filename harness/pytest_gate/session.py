@@ -10,7 +10,8 @@ import pytest
 from filelock import FileLock
 
 from harness.config import load_config
-from harness.engine.gate import Checked, Options, check_suite
+from harness.engine.gate import Checked, check_suite
+from harness.engine.options import Options
 from harness.engine.outline import outline
 from harness.engine.publish import Run
 from harness.engine.redaction import without_secrets
@@ -19,7 +20,7 @@ from harness.files import relative, write_atomically
 from harness.progress import ProgressDisplay
 from harness.pytest_gate.items import GateFile, GateItem, selection_for, tests_of
 from harness.pytest_gate.summary import Summary
-from harness.report.terminal import format_error, format_finding, format_summary
+from harness.report.terminal import format_error, format_finding
 
 _SHARED = "equivalence_folder"
 _PREFIX = "equiv_"
@@ -134,13 +135,8 @@ class GateSession:
         if is_partial:
             for one in checked.values():
                 one.result.complete, one.result.golden = False, None
-        results, said = run.finish(self._gate, self._options, checked)
+        results, self._summary.lines = run.finish(self._gate, self._options, checked)
         self._summary.findings = list(map(format_finding, results.findings))
-        self._summary.lines = [
-            *said,
-            f"Report: {relative(self._options.report / 'index.html')}",
-            format_summary(results),
-        ]
         if not checked or results.verdict == "pass":
             return pytest.ExitCode.OK
         return pytest.ExitCode.TESTS_FAILED if results.verdict == "fail" else pytest.ExitCode.USAGE_ERROR

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from harness.report import phrases
 from harness.report.terminal import format_error, format_finding
 from harness.results import Results, SuiteResult, Verdict
+from harness.wording import count
 
 MAX_CHARACTERS = 15_000
 """Within GitHub's 65,536 for a comment, even counted as bytes."""
@@ -41,7 +42,7 @@ def _blocks(results: Results) -> Iterator[str]:
     for finding in results.findings[:MAX_FINDINGS]:
         yield _fenced(format_finding(finding))
     if further := results.findings[MAX_FINDINGS:]:
-        yield f"The HTML report has {phrases.count(len(further), 'more finding')}."
+        yield f"The HTML report has {count(len(further), 'more finding')}."
     for name, suite in results.suites.items():
         if suite.pipelines:
             yield f"### {_code(name)}\n\n{_table(suite)}"

@@ -4,6 +4,7 @@ from harness.report import phrases
 from harness.report.links import case_link
 from harness.report.markup import Html, tag
 from harness.results import Finding, PipelineResult, Results, SuiteResult
+from harness.wording import count
 
 MAX_LINKED_CASES = 8
 
@@ -46,7 +47,7 @@ def _ladder(name: str, suite: SuiteResult, found: list[Finding]) -> Html:
     probes = sum(case.probe for case in suite.cases.values())
     facts = [
         suite.model,
-        phrases.count(len(suite.cases), "case") + (f", including {phrases.count(probes, 'probe')}" if probes else ""),
+        count(len(suite.cases), "case") + (f", including {count(probes, 'probe')}" if probes else ""),
         "" if suite.complete else "partial run",
     ]
     rungs = (_rung(key, each, stages.get(key), key == first_broken) for key, each in suite.pipelines.items())

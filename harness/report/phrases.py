@@ -3,6 +3,7 @@
 import re
 
 from harness.results import NATIVE, Finding, PipelineResult, Results, SuiteResult, Verdict
+from harness.wording import count
 
 VERDICT_TITLES: dict[Verdict, str] = {
     "pass": "Equivalent",
@@ -28,10 +29,6 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-
 def printable(text: str) -> str:
     """One line, with control characters spelled out as escapes."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-
-
-def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
 def magnitude(value: float | None) -> str:

@@ -14,8 +14,9 @@ import transformers
 
 from harness.arrays import Array, Source, Tensors
 from harness.cases.case import CaseKind
-from harness.errors import CannotCheckError
+from harness.decoding.rules import Search
 from harness.families.kinds.own_files import OwnFiles
+from harness.graphs.layouts.driver import Anatomy
 from harness.graphs.torch_graph import TorchGraph
 from harness.specs import GraphRole, Settings
 from harness.trace import Conduct, Stop
@@ -164,9 +165,15 @@ class Family(ABC):
         return None
 
     @property
-    def cache_shape(self) -> tuple[int, int]:
-        """Key/value heads and head size."""
-        raise CannotCheckError("this architecture has no decoder cache")
+    def beams(self) -> int:
+        return 1
+
+    def anatomy(self) -> Anatomy:
+        """What our loop needs to drive the decoder. A single pass has none."""
+        raise NotImplementedError
+
+    def search(self, features: Tensors, prompt: list[int]) -> Search:
+        raise NotImplementedError
 
     @abstractmethod
     def graphs(self, model: Model) -> dict[GraphRole, TorchGraph]: ...

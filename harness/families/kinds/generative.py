@@ -13,6 +13,7 @@ from harness.arrays import Array, Tensors
 from harness.decoding.rules import Rules, Search, unsupported_settings
 from harness.errors import CannotCheckError
 from harness.families.kinds.family import Family, Model, Output, recording, to_array, to_torch
+from harness.graphs.layouts.driver import Anatomy
 from harness.trace import Conduct, Stop
 from harness.wording import nearest
 
@@ -77,6 +78,23 @@ class GenerativeFamily(Family):
         """The settings in force that our loop does not implement."""
         return unsupported_settings(self.generation_config)
 
+    @property
+    def beams(self) -> int:
+        return self.rules.num_beams
+
+    @property
+    @abstractmethod
+    def cache_shape(self) -> tuple[int, int]:
+        """Key/value heads and head size."""
+
+    def anatomy(self) -> Anatomy:
+        if unsupported := self.unsupported():
+            raise CannotCheckError(
+                f"our decode loop does not implement {', '.join(unsupported)}. Turn it off in `generate`, "
+                "or check only `merged` and whole runtimes."
+            )
+        return Anatomy(self.cache_shape, self.positions)
+
     def new_token_limit(self, config: Any, prompt_length: int) -> int:
         if config.max_new_tokens is not None:
             return int(config.max_new_tokens)
@@ -121,7 +139,7 @@ class GenerativeFamily(Family):
         return list(islice(cycle(words), max(limit, 1)))
 
     def best_path(self, features: Tensors, prompt: list[int], path: list[int], logits: Array) -> list[int] | None:
-        if self.rules.num_beams > 1 or self.unsupported():
+        if self.beams > 1 or self.unsupported():
             return None
         return path if self.search(features, prompt).follows(path, logits[0]) else None
 
@@ -140,7 +158,7 @@ class GenerativeFamily(Family):
         return encoded
 
     def generate(self, model: Model, features: Tensors, language: str | None) -> Output:
-        greedy = self.rules.num_beams == 1
+        greedy = self.beams == 1
         model.generation_config = copy.deepcopy(self.generation_config)
         with recording(self.encoder_modules(model)) as encoded:
             result = model.generate(

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -13,6 +14,7 @@ from harness.errors import CannotCheckError
 from harness.families.kinds.family import Detect, Model, Output, recording, to_array, to_torch
 from harness.families.kinds.generative import GenerativeFamily
 from harness.families.kinds.kv_cache import cache_names, cache_of, tensors_of
+from harness.graphs.layouts.driver import Anatomy
 from harness.graphs.protocol import WAVEFORM
 from harness.graphs.torch_graph import Example, TorchGraph, embed_graph
 from harness.specs import GraphRole
@@ -121,6 +123,10 @@ class SpeechLlmFamily(GenerativeFamily):
         text = self.config.text_config
         head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         return text.num_key_value_heads, head_size
+
+    def anatomy(self) -> Anatomy:
+        normalises = self.own.normalises_waveform
+        return replace(super().anatomy(), audio_token=self.audio_token_id, normalises_waveform=normalises)
 
     def encoder_graph(self, model: Model) -> TorchGraph:
         """Features to `audio_embeds`, and to `audio_embeds_lens` if those are padded."""

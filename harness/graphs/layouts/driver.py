@@ -2,6 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,6 +12,28 @@ from harness.graphs.feeding import Port
 PAST = "past_key_values."
 _PRESENT = "present."
 _LENGTHS = ("input_lengths", "lengths", "length")
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """What a driver must know of the model, where its graphs do not say."""
+
+    cache_shape: tuple[int, int]
+    """Key/value heads and head size."""
+    positions: int | None
+    audio_token: int | None = None
+    """The id in the prompt that the encoder's output takes the place of. None if the decoder attends to it."""
+    normalises_waveform: bool = False
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The graphs of one complete decoding. `first` and `later` may be the same."""
+
+    encoder: Port
+    embed: Port | None
+    first: Port
+    later: Port
 
 
 class Driver(ABC):

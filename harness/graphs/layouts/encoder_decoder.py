@@ -5,7 +5,7 @@ import numpy as np
 from harness.arrays import Array, Tensors
 from harness.graphs.discovery import HIDDEN_NAMES
 from harness.graphs.feeding import Port
-from harness.graphs.layouts.driver import Driver, as_past, empty_past, encoder_feed
+from harness.graphs.layouts.driver import Anatomy, Driver, Parts, as_past, empty_past, encoder_feed
 from harness.graphs.protocol import HIDDEN
 
 
@@ -14,12 +14,14 @@ def _is_cross(name: str) -> bool:
 
 
 class EncoderDecoder(Driver):
-    def __init__(
-        self, encoder: Port, embed: Port | None, first: Port, later: Port, cache_shape: tuple[int, int]
-    ) -> None:
-        super().__init__(encoder, [first, later], embed)
-        self._cache_shape = cache_shape
-        self._hidden_names = (*HIDDEN_NAMES, encoder.main_name(*HIDDEN_NAMES))
+    def __init__(self, parts: Parts, anatomy: Anatomy) -> None:
+        super().__init__(parts.encoder, [parts.first, parts.later], parts.embed)
+        self._cache_shape = anatomy.cache_shape
+        self._hidden_names = (*HIDDEN_NAMES, parts.encoder.main_name(*HIDDEN_NAMES))
+
+    @staticmethod
+    def fits(parts: Parts, anatomy: Anatomy) -> bool:
+        return anatomy.audio_token is None
 
     def encode(self, features: Tensors) -> Tensors:
         assert self.encoder

@@ -3,18 +3,21 @@
 import numpy as np
 
 from harness.arrays import Array, Tensors
-from harness.graphs.feeding import Port
-from harness.graphs.layouts.driver import Driver
+from harness.graphs.layouts.driver import Anatomy, Driver, Parts
 
-SELF_CACHE = ("in_n_layer_self_k_cache", "in_n_layer_self_v_cache")
+_SELF_CACHE = ("in_n_layer_self_k_cache", "in_n_layer_self_v_cache")
 _CROSS = {"n_layer_cross_k": "key", "n_layer_cross_v": "value"}
 
 
 class SherpaWhisper(Driver):
-    def __init__(self, encoder: Port, decoder: Port, cache_shape: tuple[int, int], positions: int) -> None:
-        super().__init__(encoder, [decoder])
-        self._cache_shape = cache_shape
-        self._positions = (decoder.shape(SELF_CACHE[0]) or (None,) * 4)[2] or positions
+    def __init__(self, parts: Parts, anatomy: Anatomy) -> None:
+        super().__init__(parts.encoder, [parts.later])
+        self._cache_shape = anatomy.cache_shape
+        self._positions = (parts.later.shape(_SELF_CACHE[0]) or (None,) * 4)[2] or anatomy.positions or 0
+
+    @staticmethod
+    def fits(parts: Parts, anatomy: Anatomy) -> bool:
+        return _SELF_CACHE[0] in parts.later.input_names
 
     @property
     def decodes_batches(self) -> bool:
@@ -44,7 +47,7 @@ class SherpaWhisper(Driver):
             layers = np.stack([layer.swapaxes(1, 2) for key, layer in encoded.items() if key.endswith(kind)])
             self._state[name] = layers.reshape(*layers.shape[:3], -1)
         count, batch, _, width = self._state[name].shape
-        self._state |= {name: np.zeros((count, batch, self._positions, width), np.float32) for name in SELF_CACHE}
+        self._state |= {name: np.zeros((count, batch, self._positions, width), np.float32) for name in _SELF_CACHE}
         self._offset = 0
         return self._call(np.array([prompt] * batch))
 
@@ -57,6 +60,6 @@ class SherpaWhisper(Driver):
     def _call(self, tokens: Array) -> Array:
         port = self.decoders[0]
         outputs = port.run(self._state | {"tokens": tokens, "offset": np.array([self._offset])})
-        self._state = self._state | {name: outputs[name.replace("in_", "out_", 1)] for name in SELF_CACHE}
+        self._state = self._state | {name: outputs[name.replace("in_", "out_", 1)] for name in _SELF_CACHE}
         self._offset += tokens.shape[1]
         return port.main_output(outputs, "logits")

@@ -4,26 +4,23 @@ import numpy as np
 
 from harness.arrays import Array, Tensors
 from harness.graphs.feeding import Port
-from harness.graphs.layouts.driver import Driver, as_past, empty_past
+from harness.graphs.layouts.driver import Anatomy, Driver, Parts, as_past, empty_past
 from harness.graphs.protocol import HIDDEN, WAVEFORM
 
 _AUDIO = ("input_features", "audio_values", "input_values", WAVEFORM)
 
 
 class SpeechLlm(Driver):
-    def __init__(
-        self,
-        encoder: Port,
-        embed: Port,
-        decoders: list[Port],
-        cache_shape: tuple[int, int],
-        audio_token: int,
-        normalises_waveform: bool,
-    ) -> None:
-        super().__init__(encoder, decoders, embed)
-        self._cache_shape = cache_shape
-        self._audio_token = audio_token
-        self._normalises_waveform = normalises_waveform
+    def __init__(self, parts: Parts, anatomy: Anatomy) -> None:
+        assert anatomy.audio_token is not None
+        super().__init__(parts.encoder, [parts.first, parts.later], parts.embed)
+        self._cache_shape = anatomy.cache_shape
+        self._audio_token = anatomy.audio_token
+        self._normalises_waveform = anatomy.normalises_waveform
+
+    @staticmethod
+    def fits(parts: Parts, anatomy: Anatomy) -> bool:
+        return anatomy.audio_token is not None and parts.embed is not None
 
     def takes_batch(self, features: Tensors) -> bool:
         assert self.encoder and self.embed

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from harness.results import Stage
 
+ACCEPT_TIES = "`allow_ties = true` accepts such flips."
+
 
 @dataclass
 class Symptom:

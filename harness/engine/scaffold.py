@@ -1,0 +1,51 @@
+"""`equiv init`: vets a suite made from flags, and adds it to the suites' file."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from harness.config import Config, config_from_flags, load_config
+from harness.engine import sources, tasks
+from harness.engine.cache import open_cache
+from harness.engine.inventory import Inventory
+from harness.engine.outline import Outline, outline
+from harness.engine.plan import demands_of, settings_of
+from harness.engine.workers import Workers
+from harness.errors import CannotCheckError
+from harness.files import relative, write_atomically
+from harness.trace import Crash
+
+_PATH_KEYS = ("model", "clips", "adapter", "merged", "onnx")
+
+
+def add_suite(file: Path, flags: dict[str, Any], name: str | None) -> tuple[str, Outline]:
+    config = config_from_flags(flags, name)
+    (name,) = config.suites
+    if file.exists() and name in load_config(file).suites:
+        raise CannotCheckError(f"{file}: already has the suite {name!r}. Edit it there, or name this one with --suite.")
+    found = outline(config, name)
+    _vet(config, name, found)
+
+    paths = {key: Path(flags[key]) for key in _PATH_KEYS if key in flags}
+    table = flags | {key: relative(p, file.parent) for key, p in paths.items() if p.exists() and not p.is_absolute()}
+    table |= config.suites[name].model_dump(include={"pipelines", "providers"}, exclude_none=True)
+    before = file.read_bytes() + b"\n" if file.exists() else b"# Paths are relative to this file.\n"
+    write_atomically(file, before + tomli_w.dumps({"suites": {name: table}}).encode())
+    return name, found
+
+
+def _vet(config: Config, name: str, found: Outline) -> None:
+    """The clips, and whether the model takes them. Its weights are not fetched, and need not be there yet."""
+    suite = config.suites[name]
+    with open_cache(reuse=True) as cache:
+        Inventory(config.root, cache).inspect(found.cases)
+    model = sources.config_folder(suite.model, config.root, suite.revision)
+    if model.is_file():
+        return
+    job = partial(tasks.vet, model, settings_of(suite), demands_of(found.cases))
+    with Workers(count=1, threads=1, loads_models=False) as workers:
+        ((_, outcome),) = workers.run({name: job})
+    if isinstance(outcome, Crash):
+        raise CannotCheckError(f"model: its configs cannot be read: {outcome.message}")

@@ -1,0 +1,1 @@
+"""The ways in which one case can fail, a module each."""

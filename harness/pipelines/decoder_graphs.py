@@ -1,0 +1,128 @@
+"""Our decode loop over a candidate's graphs."""
+
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+
+from harness import whereabouts
+from harness.arrays import Array, Tensors, relative_error
+from harness.cases.item import Item
+from harness.criteria import budget
+from harness.graphs.layouts.choice import drivers_for
+from harness.graphs.layouts.driver import Driver
+from harness.graphs.protocol import HIDDEN
+from harness.pipelines import weights
+from harness.pipelines.candidate import NotApplicableError
+from harness.pipelines.comparison import compare_logits, divergence, step_errors, transcribe
+from harness.pipelines.graphs import NO_BATCH, Graphs
+from harness.pipelines.passes import Pass
+from harness.pipelines.session import Session
+from harness.trace import CandidateProfile, Trace, Window
+
+# An uncached pass rounds all positions on one scale, and so more coarsely than a cached step does.
+_DYNAMIC_SCALES = 4
+
+
+class DecoderGraphs(Graphs):
+    @cached_property
+    def drivers(self) -> list[Driver]:
+        return drivers_for(self.ports, self.family.anatomy())
+
+    def profile(self, tensors: Tensors) -> CandidateProfile:
+        profile = super().profile(tensors)
+        driver = self.drivers[0]
+        if driver.embed and weights.EMBED in tensors:
+            expected = tensors[weights.EMBED]
+            whereabouts.enter("embed")
+            # An export may leave out rows that are never looked up, such as the audio token's.
+            with suppress(Exception):
+                actual = weights.sketch_embedding(driver.embedded, expected.shape[1])
+                weights.compare_embedding(profile, actual, expected, self.spec.limits.precision)
+        return profile
+
+    def window(self, window: Window, features: Tensors, reference: Pass, item: Item, free: bool) -> Window:
+        drivers = [driver for driver in self.drivers if reference.rows == 1 or driver.takes_batch(features)]
+        if not drivers:
+            raise NotApplicableError(NO_BATCH)
+        whereabouts.enter("encoder")
+        encodings = {driver.encoder: driver for driver in drivers}
+        encoded = {port: self._encode(driver, features, reference) for port, driver in encodings.items()}
+        errors = [
+            relative_error(outputs[name], expected)
+            for outputs in encoded.values()
+            for name, expected in reference.encoded.items()
+            if name in outputs
+        ]
+        if errors:
+            window.stage_errors["encoder"] = max(errors)
+        results = []
+        for driver in drivers:
+            session = Session(driver, self.family, features, encoded[driver.encoder])
+            result = window.model_copy(update={"source": driver.label})
+            logits = self._decode(result, session, reference, item.case.language, free)
+            if self.is_reduced and driver.has_cache:
+                self._check_cache(result, session, reference, logits)
+            results.append(result)
+        return max(results, key=lambda one: (self._is_broken(one), max(one.errors)))
+
+    def _is_broken(self, window: Window) -> bool:
+        """Of a folder's two decoders, the broken one need not have the larger error."""
+        if not self.is_reduced:
+            return window.divergence is not None
+        trace = Trace(windows=[window])
+        return budget.miswired_step(trace, budget.cache_tolerance([trace], self.spec.limits.precision)) is not None
+
+    def _encode(self, driver: Driver, features: Tensors, reference: Pass) -> Tensors:
+        if self._given_encoder:
+            return reference.encoded
+        # The batch probe is left to run our encoder graph itself.
+        is_native_encoder = self.family.has_stock_encoder and "encoder" not in self.spec.user_graphs
+        if self._torch and is_native_encoder and reference.rows == 1 and self._torch.shares_encoder:
+            hidden = reference.encoded[HIDDEN]
+            return {HIDDEN: hidden} | self.family.encoder_outputs(self._torch.model, hidden)
+        encoded = driver.encode(features)
+        if self._torch and "encoder" in self.spec.user_graphs:
+            # Our torch decoder wants the cross-attention cache, which few encoders give.
+            return self.family.encoder_outputs(self._torch.model, encoded[HIDDEN]) | encoded
+        return encoded
+
+    def _decode(self, window: Window, session: Session, reference: Pass, language: str | None, free: bool) -> Array:
+        whereabouts.enter("prefill", 0)
+        decoded = None
+        if free:
+            window.prompt = session.prompt(language)
+            decoded = session.decode(window.prompt)
+        if decoded and decoded.logits and (window.prompt, decoded.path) == (reference.prompt, reference.path):
+            logits = np.stack(decoded.logits, axis=1)
+        else:
+            logits = session.force(reference.prompt, reference.path)
+        whereabouts.enter("prefill", 0)
+        compare_logits(window, logits, reference, self.is_reduced)
+        if decoded:
+            transcribe(window, self.family, decoded.path)
+            window.divergence = divergence(self.family, decoded.path, logits, reference, decoded.margin)
+        return logits
+
+    def _check_cache(self, window: Window, session: Session, reference: Pass, cached: Array) -> None:
+        """A wiring fault moves the cached steps further from the uncached pass than rounding does."""
+        uncached = _uncached(session, reference, cached)
+        window.cache_errors = step_errors(cached, uncached)
+        noise = step_errors(_uncached(session.shaken(), reference, cached), uncached)
+        # What the user's own back end does cannot be seen.
+        is_dynamic = self.spec.user_graphs or any(
+            file.quantises_dynamically for file in self.spec.graph_files if "logits" in file.outputs
+        )
+        window.cache_noise = [value * (_DYNAMIC_SCALES if is_dynamic else 1) for value in noise]
+
+
+def _uncached(session: Session, reference: Pass, cached: Array) -> Array:
+    steps = len(reference.path)
+    logits = session.uncached(reference.prompt + reference.path[:-1])[:, -steps:]
+    if logits.shape[1] == steps:
+        return logits
+    # The graph gives only its last position, so each of the first steps gets a pass of its own.
+    logits = cached.copy()
+    for step in range(min(steps, budget.RUN + 1)):
+        logits[:, step] = session.uncached(reference.prompt + reference.path[:step])[:, -1]
+    return logits
