@@ -1,5 +1,6 @@
 """Phrases and number formats that the page, the terminal and the Markdown summary share."""
 
+import json
 import re
 
 from harness.results import NATIVE, Finding, PipelineResult, Results, SuiteResult, Verdict
@@ -43,6 +44,21 @@ def percent(rate: float | None) -> str:
     return ABSENT if rate is None else f"{rate:.2%}"
 
 
+def points(change: float | None) -> str:
+    """A change of a rate, in percentage points."""
+    if change is None:
+        return ABSENT
+    return f"{100 * change:+.2f}" if change else "0"
+
+
+def interval(ends: tuple[float, float] | None) -> str:
+    return " to ".join(map(points, ends)) if ends else ABSENT
+
+
+def setting(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
 def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f} s"
@@ -63,6 +79,16 @@ def cases_passed(pipeline: PipelineResult) -> str:
     passed = statuses.count("pass")
     judged = passed + statuses.count("fail")
     return f"{passed}/{judged}" if judged else ABSENT
+
+
+def measures(pipeline: PipelineResult) -> str:
+    return ", ".join(f"{name} {magnitude(value)}" for name, value in pipeline.measures.items()) or ABSENT
+
+
+def time_spent(pipeline: PipelineResult) -> str:
+    if pipeline.seconds is None:
+        return "from cache" if pipeline.reused else ABSENT
+    return duration(pipeline.seconds)
 
 
 def pipeline_row(name: str, pipeline: PipelineResult) -> list[str]:
