@@ -19,7 +19,8 @@ from pathlib import Path
 
 import psutil
 
-REPOSITORY = Path(__file__).parents[1]
+from devkit.projects import CLIPS, MODELS, hear_ctrl_c
+
 SECONDS_TO_END = 30
 SECONDS_TO_RECORD = 0.03
 
@@ -30,7 +31,7 @@ class Recording:
     def __init__(self, folder: Path) -> None:
         self._folder, self._cache = folder, folder / "cache"
         self._golden, self._results = folder / "golden" / "marian-mini.json", folder / "reports" / "results.json"
-        model, clips = REPOSITORY / "models" / "marian-mini", REPOSITORY / "clips" / "sentences.jsonl"
+        model, clips = MODELS / "marian-mini", CLIPS / "sentences.jsonl"
         self._start("init", f"--model={model}", f"--clips={clips}", "--pipelines=manual").communicate()
         self._seconds = {"cold": self._finish(), "warm": self._finish()}
         self._new, self._passing = self._golden.read_bytes(), self._results.read_bytes()
@@ -46,6 +47,7 @@ class Recording:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,
+            preexec_fn=hear_ctrl_c,
         )
 
     def _finish(self) -> float:

@@ -1,20 +1,16 @@
 """Runs a command as a user would, and measures its time and the peak memory of all its processes."""
 
-import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-import tomli_w
-
-from harness.results import Results
 
 EQUIV = [sys.executable, "-m", "harness", "check"]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "equivalence"]
@@ -58,37 +54,3 @@ def expect(status: int, run: Measured) -> Measured:
     if run.status != status:
         sys.exit(f"expected exit status {status}, got {run.status}:\n{run.output}")
     return run
-
-
-def write_suite(folder: Path, **table: object) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    plain = json.loads(json.dumps({"suites": {"suite": table}}, default=str))
-    (folder / "equivalence.toml").write_text(tomli_w.dumps(plain), encoding="utf-8")
-
-
-def read_rows(manifest: Path) -> list[dict[str, object]]:
-    """With absolute paths, so that they can be written elsewhere."""
-    rows = [json.loads(line) for line in manifest.read_text(encoding="utf-8").splitlines()]
-    home = manifest.absolute().parent
-    return [
-        row | ({"audio_filepath": str(home / row["audio_filepath"])} if "audio_filepath" in row else {}) for row in rows
-    ]
-
-
-def write_rows(file: Path, rows: Iterable[Mapping[str, object]]) -> Path:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-    return file
-
-
-def results_in(folder: Path) -> Results:
-    return Results.model_validate_json((folder / "reports" / "results.json").read_bytes())
-
-
-def print_row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def print_header(*cells: str) -> None:
-    print_row(*cells)
-    print_row(*["---"] * len(cells))

@@ -8,10 +8,10 @@ import multiprocessing
 import shutil
 from pathlib import Path
 
-from benchmarks.process import EQUIV, expect, measure, read_rows, write_rows, write_suite
+from benchmarks.process import EQUIV, expect, measure
+from devkit.projects import CLIPS, MODELS, read_rows, write_rows, write_suite
 
-REPOSITORY = Path(__file__).parents[1]
-MINIATURE = REPOSITORY / "models" / "granite-mini"
+MINIATURE = MODELS / "granite-mini"
 TEXT = {
     "vocab_size": 49160,
     "hidden_size": 2048,
@@ -77,7 +77,7 @@ def main() -> None:
         builder = multiprocessing.get_context("spawn").Process(target=build, args=(folder / "model",))
         builder.start()
         builder.join()
-    clips = write_rows(folder / "clips.jsonl", read_rows(REPOSITORY / "clips" / "manifest.jsonl")[:2])
+    clips = write_rows(folder / "clips.jsonl", read_rows(CLIPS / "manifest.jsonl")[:2])
     write_suite(folder, model="model", clips=clips, generate={"max_new_tokens": 8}, device=arguments.device)
     run = expect(0, measure([*EQUIV, "--update", "--no-cache"], folder, folder / "cache", watch_memory=True))
     weights = sum(file.stat().st_size for file in (folder / "model").glob("*.safetensors"))

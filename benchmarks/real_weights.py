@@ -7,9 +7,11 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks.process import EQUIV, measure, print_header, print_row, read_rows, results_in, write_rows, write_suite
+from benchmarks.process import EQUIV, measure
+from benchmarks.tables import header, print_row
+from devkit.projects import MODELS, read_rows, results_in, write_rows, write_suite
 
-ADAPTER = Path(__file__).parents[1] / "models" / "whisper-tiny-lora"
+ADAPTER = MODELS / "whisper-tiny-lora"
 ARTICLES = (
     "The town council voted on Tuesday to reopen the footbridge over the river, eleven months after a flood carried "
     "away its middle span. Engineers told the meeting that the new steel deck sits a metre higher than the old one. "
@@ -51,7 +53,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=[""], help="run the suites whose names hold one of these")
     parser.add_argument("--most", type=int, help="take so many rows of each manifest, evenly spread")
     arguments = parser.parse_args()
-    print_header("Model", "Cases", "Verdict", "Largest error", "Least headroom", "Seconds")
+    print(header("Model", "Cases", "Verdict", "Largest error", "Least headroom", "Seconds"))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         manifests = []

@@ -17,29 +17,19 @@ from pathlib import Path
 import onnx
 import soundfile
 
-from benchmarks.process import (
-    EQUIV,
-    PYTEST,
-    Measured,
-    expect,
-    measure,
-    print_header,
-    print_row,
-    read_rows,
-    write_rows,
-    write_suite,
-)
+from benchmarks.process import EQUIV, PYTEST, Measured, expect, measure
+from benchmarks.tables import header, print_row
+from devkit.graphs import edited_model
+from devkit.projects import CLIPS, MODELS, read_rows, write_rows, write_suite
 
 MODEL = "openai/whisper-tiny"
-REPOSITORY = Path(__file__).parents[1]
 FRONTS = {"equiv": (EQUIV, "--update"), "pytest": (PYTEST, "--equiv-update")}
 
 
 def edit_graphs(folder: Path, edit: Callable[[onnx.ModelProto], None]) -> None:
     for file in folder.glob("*.onnx"):
-        model = onnx.load(file)
-        edit(model)
-        onnx.save(model, file)
+        with edited_model(file) as model:
+            edit(model)
 
 
 def new_bytes(model: onnx.ModelProto) -> None:
@@ -63,7 +53,7 @@ def targets(baseline: Path, inputs: Path, folder: Path) -> None:
     script = [sys.executable, baseline, MODEL, inputs / "adapter", inputs / "onnx", inputs / "clips.jsonl"]
     by_hand = expect(0, measure(script, folder, folder)).seconds
     print(f"The baseline takes {by_hand:.1f} s.\n")
-    print_header("Through", "Empty cache", "Only the ONNX files changed", "Nothing changed")
+    print(header("Through", "Empty cache", "Only the ONNX files changed", "Nothing changed"))
     for front, (command, _) in FRONTS.items():
         runs = [cold(front, folder)]
         edit_graphs(folder / "onnx", new_bytes)
@@ -87,7 +77,7 @@ def scale(inputs: Path, folder: Path) -> None:
             file = folder / f"{row['id']}-{number}.flac"
             soundfile.write(file, samples[number * 16 :], rate)
             copies.append({"audio_filepath": str(file), "text": row["text"], "language": row["language"]})
-    print_header("Clips", "Seconds", "Peak memory")
+    print(header("Clips", "Seconds", "Peak memory"))
     for count in (len(rows), len(copies)):
         clips = write_rows(folder / "clips.jsonl", copies[:count])
         write_suite(folder, model=MODEL, adapter=inputs / "adapter", onnx=inputs / "onnx", clips=clips)
@@ -115,7 +105,6 @@ def others(inputs: Path, folder: Path) -> None:
     four, twelve = (write_rows(folder / f"{count}.jsonl", rows[::5][:count]) for count in (4, 12))
     edit_graphs(shutil.copytree(inputs / "onnx", folder / "broken"), wrong_weights)
     tiny = {"model": MODEL, "adapter": inputs / "adapter"}
-    clips = REPOSITORY / "clips"
     suites: dict[str, dict[str, object]] = {
         "4 clips": tiny | {"clips": four, "onnx": inputs / "onnx"},
         "12 clips": tiny | {"clips": twelve, "onnx": inputs / "onnx"},
@@ -127,16 +116,16 @@ def others(inputs: Path, folder: Path) -> None:
         },
         "whisper-small, 4 clips, our export": {"model": "openai/whisper-small", "clips": four},
         "Granite miniature, 12 clips, our export": {
-            "model": REPOSITORY / "models/granite-mini",
-            "clips": clips / "manifest.jsonl",
+            "model": MODELS / "granite-mini",
+            "clips": CLIPS / "manifest.jsonl",
         },
         "t5-small, 4 beams, 12 texts, our export": {
             "model": "google-t5/t5-small",
-            "clips": clips / "sentences.jsonl",
+            "clips": CLIPS / "sentences.jsonl",
             "generate": {"num_beams": 4},
         },
     }
-    print_header("Suite", *(f"{front}: {run}" for front in FRONTS for run in ("empty cache", "unchanged")))
+    print(header("Suite", *(f"{front}: {run}" for front in FRONTS for run in ("empty cache", "unchanged"))))
     for number, (name, table) in enumerate(suites.items()):
         place, status, runs = folder / str(number), int("failing" in name), []
         write_suite(place, **table)

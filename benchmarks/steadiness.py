@@ -13,6 +13,7 @@ from itertools import cycle, islice, product
 from pathlib import Path
 
 from benchmarks.process import EQUIV
+from devkit.projects import REPOSITORY
 from harness.report.phrases import headroom
 from harness.results import Results
 
@@ -44,7 +45,7 @@ def essence(results: Results) -> object:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--config", type=Path, default=Path(__file__).parents[1] / "equivalence.toml")
+    parser.add_argument("--config", type=Path, default=REPOSITORY / "equivalence.toml")
     parser.add_argument("--runs", type=int, default=20)
     parser.add_argument("--at-once", type=int, default=1, help="how many runs share the machine")
     arguments = parser.parse_args()

@@ -10,7 +10,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from scripts.corpus import CLIPS, MANIFEST, SAMPLE_RATE
+from devkit.projects import CLIPS
+from scripts.corpus import MANIFEST, SAMPLE_RATE
 
 TESTDATA = Path("/usr/share/pocketsphinx/test/data")
 TRANSCRIPTS = ["librivox/transcription", "cards/cards.transcription"]

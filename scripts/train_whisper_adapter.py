@@ -4,7 +4,8 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-from scripts.corpus import MODELS, SAMPLE_RATE, Clip, load_clips
+from devkit.projects import MODELS
+from scripts.corpus import SAMPLE_RATE, Clip, load_clips
 from scripts.training import Batch, fit, make_repeatable, report
 
 BASE = "openai/whisper-tiny"

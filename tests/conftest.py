@@ -2,7 +2,8 @@ import functools
 
 import pytest
 
-from tests.gate import MODELS, equiv, write_clips
+from devkit.projects import MODELS, write_clips
+from tests.gate import equiv
 
 
 @pytest.fixture(scope="session", autouse=True)

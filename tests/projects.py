@@ -1,6 +1,5 @@
 """A user's project on the quickest miniature, and ways to edit it and to run it in a process of its own."""
 
-import json
 import shutil
 import subprocess
 import sys
@@ -10,7 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.gate import MODELS, equiv, write_clips, write_suite
+from devkit.projects import MODELS, read_rows, write_clips, write_rows, write_suite
+from tests.gate import equiv
 
 MARIAN = MODELS / "marian-mini"
 SENTENCES = ("es_1", "es_2", "es_3")
@@ -44,18 +44,11 @@ def own_model(folder):
 
 
 @contextmanager
-def edited_json(file):
-    table = json.loads(file.read_text("utf-8"))
-    yield table
-    file.write_text(json.dumps(table), "utf-8")
-
-
-@contextmanager
 def edited_rows(folder):
     file = folder / "clips.jsonl"
-    rows = {row["id"]: row for row in map(json.loads, file.read_text("utf-8").splitlines())}
+    rows = {row["id"]: row for row in read_rows(file)}
     yield rows
-    file.write_text("".join(json.dumps(row) + "\n" for row in rows.values()), "utf-8")
+    write_rows(file, rows.values())
 
 
 def start(folder, *switches, **options):

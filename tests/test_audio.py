@@ -100,6 +100,15 @@ def test_truncated_files_are_refused(tmp_path, suffix, kept):
     assert "truncated" in refusal(path)
 
 
+@pytest.mark.parametrize("container", ["RF64", "W64", "AIFF", "AU", "NIST"])
+@pytest.mark.parametrize("subtype", ["PCM_16", "PCM_24", "ULAW"])
+def test_other_containers_are_refused_only_when_cut(tmp_path, container, subtype):
+    path = write(tmp_path / "a.audio", sweep(32_001 / RATE), format=container, subtype=subtype)
+    assert inspect_audio(clip(path)) == pytest.approx(2, abs=0.001)
+    path.write_bytes(path.read_bytes()[:-300])
+    assert "truncated" in refusal(path)
+
+
 def test_ogg_cut_between_pages_is_refused(tmp_path):
     path = write(tmp_path / "a.opus", sweep(4))
     path.write_bytes(path.read_bytes().rpartition(b"OggS")[0])

@@ -8,19 +8,21 @@ import numpy as np
 import onnx
 import pytest
 import soundfile
+from huggingface_hub import snapshot_download
 
-from tests.gate import CLIPS, MODELS, equiv, write_clips
-from tests.projects import MARIAN, edited_json, edited_rows, golden_file, own_model, record, run, write_project
+from devkit.projects import CLIPS, MODELS, edited_json, our_rows, write_clips, write_rows
+from tests.gate import equiv
+from tests.projects import MARIAN, golden_file, own_model, record, run, write_project
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 
 
-def assert_refused(outcome, *words, loads_model=False):
+def assert_refused(outcome, *words, starts_workers=False):
     assert outcome.status == 2, outcome.output
     assert outcome.results.verdict == "error"
     assert outcome.output.count("ERROR") == 1
     assert "unexpected" not in outcome.output
-    assert loads_model or "to run)" not in outcome.output
+    assert starts_workers or "to run)" not in outcome.output
     assert [word for word in words if word not in outcome.output] == [], outcome.output
 
 
@@ -107,36 +109,66 @@ def test_all_unusable_clips_are_listed_at_once(tmp_path):
     assert_refused(run(tmp_path), *names, "clips.jsonl:5")
 
 
+def test_bad_rows_and_unusable_clips_are_one_list(tmp_path):
+    (tmp_path / "text.wav").write_text("not audio")
+    soundfile.write(tmp_path / "nan.wav", np.full(16000, np.nan), 16000, "FLOAT")
+    write_audio_project(tmp_path, ["absent.wav", "text.wav", str(CLIPS / "en_2.flac"), "nan.wav"])
+    assert_refused(run(tmp_path), "has 3 problems", "does not exist", "is not audio", "clips.jsonl:4", "NaN")
+
+
 def test_a_manifest_past_the_size_limit(tmp_path):
     write_project(tmp_path)
     os.truncate(tmp_path / "clips.jsonl", 200_000_000)
     assert_refused(run(tmp_path), "clips.jsonl", "100")
 
 
-def test_an_unknown_language(tmp_path):
-    write_clips(tmp_path, "en_6")
-    with edited_rows(tmp_path) as rows:
-        rows["en_6"]["language"] = "englsh"
-    write_project(tmp_path, model="openai/whisper-tiny")
-    assert_refused(run(tmp_path), "clips.jsonl:1", "did you mean 'english'", loads_model=True)
+@pytest.mark.parametrize(
+    ("ids", "language", "words"),
+    [
+        (("en_2", "en_6"), "englsh", ["clips.jsonl:1, clips.jsonl:2", "did you mean 'english'"]),
+        (("es_1", "es_2"), "en", ["clips.jsonl:1", "takes audio clips"]),
+    ],
+)
+def test_cases_that_the_model_cannot_take_are_refused_before_it_is_loaded(tmp_path, ids, language, words):
+    configs = snapshot_download("openai/whisper-tiny", allow_patterns=["*.json", "*.txt"])
+    model = shutil.copytree(configs, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors", "*.bin"))
+    (model / "pytorch_model.bin").write_text("loading this would be another error")
+    write_rows(tmp_path / "clips.jsonl", [row | {"language": language} for row in our_rows(*ids)])
+
+    refused = equiv(tmp_path, "init", "--model", "model", "--clips", "clips.jsonl")
+    assert (refused.status, words[1] in refused.output) == (2, True), refused.output
+    assert not (tmp_path / "equivalence.toml").exists()
+
+    write_project(tmp_path, model="model")
+    assert_refused(run(tmp_path, "--workers", "3"), *words, starts_workers=True)
 
 
-def test_clips_of_the_wrong_kind(tmp_path):
-    write_clips(tmp_path, "en_6")
-    write_project(tmp_path)
-    assert_refused(run(tmp_path), "text", loads_model=True)
+def test_init_refuses_an_unusable_clip(tmp_path):
+    (tmp_path / "a.wav").write_text("not audio")
+    refused = equiv(tmp_path, "init", "--model", MODELS / "wav2vec2-mini", "--clips", ".")
+    assert (refused.status, "a.wav is not audio" in refused.output) == (2, True)
+
+
+@pytest.mark.parametrize("size", [0, 100, 100_000])
+def test_truncated_weights(tmp_path, size):
+    os.truncate(own_model(tmp_path) / "model.safetensors", size)
+    write_project(tmp_path, model="model")
+    assert_refused(run(tmp_path), "model.safetensors", "cut short")
+
+
+def test_a_missing_shard_of_weights(tmp_path):
+    model = own_model(tmp_path)
+    (model / "model.safetensors").rename(model / "model-1.safetensors")
+    shards = {"a": "model-1.safetensors", "b": "model-2.safetensors"}
+    (model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    write_project(tmp_path, model="model")
+    assert_refused(run(tmp_path), "model-2.safetensors", "lacks")
 
 
 def test_an_lfs_pointer_in_place_of_weights(tmp_path):
     (own_model(tmp_path) / "model.safetensors").write_text(LFS_POINTER)
     write_project(tmp_path, model="model")
     assert_refused(run(tmp_path), "model.safetensors", "git lfs pull")
-
-
-def test_truncated_weights(tmp_path):
-    os.truncate(own_model(tmp_path) / "model.safetensors", 100_000)
-    write_project(tmp_path, model="model")
-    assert_refused(run(tmp_path), "model", loads_model=True)
 
 
 def test_a_missing_external_data_file(tmp_path, exported):

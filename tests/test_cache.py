@@ -9,9 +9,10 @@ import time
 import onnx
 import pytest
 
+from devkit.projects import CLIPS, MODELS, REPOSITORY, edited_json, write_clips
 from harness.engine.cache import Cache
-from tests.gate import CLIPS, MODELS, REPOSITORY, equiv, write_clips
-from tests.projects import edited_json, finish, own_model, record, run, start, write_project
+from tests.gate import equiv
+from tests.projects import finish, own_model, record, run, start, write_project
 
 
 @pytest.fixture

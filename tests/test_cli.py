@@ -6,20 +6,10 @@ import shutil
 
 import pytest
 
+from devkit.projects import edited_json, write_clips
 from harness.config import load_config
-from tests.gate import check, equiv, write_clips
-from tests.projects import (
-    MARIAN,
-    SENTENCES,
-    edited_json,
-    edited_rows,
-    finish,
-    golden_file,
-    record,
-    run,
-    start,
-    write_project,
-)
+from tests.gate import check, equiv
+from tests.projects import MARIAN, SENTENCES, edited_rows, finish, golden_file, record, run, start, write_project
 
 INIT = ("init", "--model", MARIAN, "--clips", "clips.jsonl", "--pipelines", "native")
 

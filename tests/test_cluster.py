@@ -7,7 +7,8 @@ import textwrap
 
 import pytest
 
-from tests.gate import write_clips
+from devkit.projects import write_clips
+from harness.engine.machine import shared_software
 from tests.projects import record, run, wait_until, write_project
 
 LOCAL = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
@@ -60,6 +61,22 @@ def test_losing_a_worker_changes_no_verdict_and_loses_no_case(tmp_path, schedule
     for name, pipeline in local.suite.pipelines.items():
         assert remote.suite.pipelines[name].cases == pipeline.cases
         assert len(pipeline.cases) == 8
+
+
+def test_workers_with_other_software_or_none_at_all(tmp_path, scheduler, monkeypatch):
+    address, workers = scheduler
+    write_project(tmp_path)
+    # This machine is the one with the other version.
+    monkeypatch.setattr("harness.engine.cluster.shared_software", lambda: shared_software() | {"torch": "1.0"})
+    outcome = run(tmp_path, "--scheduler", address)
+    assert (outcome.status, "not 1.0. Install the same versions" in outcome.output) == (2, True), outcome.output
+
+    for worker in workers:
+        worker.kill()
+        worker.wait()
+    monkeypatch.setattr("harness.engine.cluster._NO_WORKER_SECONDS", 1)
+    outcome = run(tmp_path, "--scheduler", address)
+    assert (outcome.status, "has workers" in outcome.output) == (2, True), outcome.output
 
 
 def test_an_address_that_is_none(tmp_path):

@@ -11,12 +11,13 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
+from devkit.projects import CLIPS, MODELS, write_clips, write_suite
 from harness.engine import kernels
 from harness.errors import CannotCheckError
 from harness.families import open_family
 from harness.runtime import ExportedModel
 from harness.specs import Settings
-from tests.gate import CLIPS, MODELS, check, equiv, write_clips, write_suite
+from tests.gate import check, equiv
 
 SPOKEN = "he was not an ill disposed young man"
 

@@ -11,7 +11,8 @@ from benchmarks.faults import edits
 from benchmarks.faults.catalogue import TRIALS
 from benchmarks.faults.running import plant
 from benchmarks.faults.table import Score
-from tests.gate import MODELS, check, equiv, write_clips, write_suite
+from devkit.projects import MODELS, write_clips, write_suite
+from tests.gate import check, equiv
 
 QUICK = """
     granite-adapter-absent  granite-merge-scale-one-percent-off  granite-saved-in-bf16  granite-adapter-not-merged

@@ -5,20 +5,10 @@ import json
 import pytest
 import safetensors.numpy
 
+from devkit.projects import edited_json, write_clips
 from harness.engine.goldens import read_golden
 from harness.judge.golden import golden_findings
-from tests.gate import write_clips
-from tests.projects import (
-    MARIAN,
-    SENTENCES,
-    edited_json,
-    edited_rows,
-    golden_file,
-    own_model,
-    record,
-    run,
-    write_project,
-)
+from tests.projects import MARIAN, SENTENCES, edited_rows, golden_file, own_model, record, run, write_project
 
 
 @pytest.fixture

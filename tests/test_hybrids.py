@@ -2,11 +2,11 @@
 
 import shutil
 
+from devkit.projects import MODELS
 from tests.artefacts import board
 from tests.artefacts.optimum import optimum_whisper
 from tests.artefacts.suites import WHISPER, gate, message, verdicts
 from tests.artefacts.surgery import copy_of, cut_off_head
-from tests.gate import MODELS
 
 CHAIN = ["board:body", "head.onnx"]
 
@@ -58,4 +58,19 @@ def test_a_back_end_that_cannot_run_is_an_error(tmp_path, exported):
     outcome = gate(tmp_path, MODELS / "granite-mini", ["en_6"], extra)
     assert outcome.status == 2, outcome.output
     for said in setups:
+        assert said in message(outcome, said)
+
+
+def test_a_back_end_that_dies_or_hangs_is_located(tmp_path, exported):
+    ours = exported("marian-mini") / "onnx"
+    shutil.copy(board.__file__, tmp_path)
+    shutil.copy(ours / "decoder.onnx", tmp_path)
+    extra = {
+        "SIGSEGV": {"onnx": ours, "graphs": {"decoder": "board:segfaulting_decoder"}},
+        "no answer": {"onnx": ours, "graphs": {"decoder": "board:hanging_decoder"}, "timeout": 10},
+    }
+    outcome = gate(tmp_path, MODELS / "marian-mini", ["es_1", "es_2"], extra)
+    found = [(one.pipeline, one.stage, one.step, len(one.cases)) for one in outcome.findings]
+    assert found == [("SIGSEGV", "step", 2, 2), ("no answer", "step", 2, 2)]
+    for said in extra:
         assert said in message(outcome, said)

@@ -9,6 +9,7 @@ import pytest
 import soundfile
 from huggingface_hub import snapshot_download
 
+from devkit.projects import CLIPS, MODELS, update_json, write_suite
 from harness.errors import CannotCheckError
 from harness.graphs.discovery import choose_graphs
 from tests.artefacts import speech_llm
@@ -16,8 +17,8 @@ from tests.artefacts.hand_made import marian_one_graph, moonshine_two_graphs
 from tests.artefacts.optimum import optimum_export, optimum_whisper
 from tests.artefacts.sherpa import metadata, sherpa_whisper
 from tests.artefacts.suites import SPLIT, WHISPER, gate, message, verdicts
-from tests.artefacts.surgery import batch_of_one, copy_of, edit_graph, edit_json, late_by_one, rename, retype
-from tests.gate import CLIPS, MODELS, equiv, write_suite
+from tests.artefacts.surgery import batch_of_one, copy_of, edit_graph, late_by_one, rename, retype
+from tests.gate import equiv
 
 
 def folders(**paths):
@@ -47,7 +48,7 @@ def test_each_part_of_an_optimum_folder_is_a_layout(tmp_path):
     ids = retype("input_ids", "int32[batch, tokens]", "inner = Cast <to = 7> (input_ids)")
     edit_graph(retyped / "decoder_model_merged.onnx", flag, ids)
     unbanned = copy_of(source, tmp_path / "unbanned", *SPLIT)
-    edit_json(unbanned / "generation_config.json", suppress_tokens=[])
+    update_json(unbanned / "generation_config.json", suppress_tokens=[])
     extra = folders(
         uncached=copy_of(source, tmp_path / "uncached", *SPLIT[:2]),
         half=copy_of(source, tmp_path / "half", *SPLIT[::2]),
@@ -160,12 +161,12 @@ def test_speech_llm_layouts(tmp_path, exported):
     assert verdicts(outcome) == dict.fromkeys(extra, "pass") | {"symmetric": "encoder"}
 
     faults = {name: shutil.copytree(asr, tmp_path / name) for name in ("prompt", "rules", "text")}
-    edit_json(
+    update_json(
         faults["prompt"] / "config.json",
         prompt_prefix_ids=json.loads((asr / "config.json").read_text())["prompt_prefix_ids"][1:],
     )
-    edit_json(faults["rules"] / "config.json", eos_token_ids=[0, 1])
-    edit_json(faults["text"] / "vocab.json", a=10**6)
+    update_json(faults["rules"] / "config.json", eos_token_ids=[0, 1])
+    update_json(faults["text"] / "vocab.json", a=10**6)
     restart = retype(
         "position_ids", "int64[b, s]", "least = ReduceMin (position_ids) inner = Sub (position_ids, least)"
     )

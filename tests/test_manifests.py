@@ -5,23 +5,29 @@ import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from harness.cases import limits
+from harness.cases.audio import wav_bytes
 from harness.cases.case import Case
+from harness.cases.files import is_clip
 from harness.cases.manifest import read_cases
 from harness.errors import CannotCheckError
+
+SILENCE = wav_bytes(np.zeros(10_000, np.float32), 1000)
 
 
 @pytest.fixture
 def make(tmp_path):
-    """Writes files and returns the first. Reading a manifest opens no audio, so clips are empty."""
+    """Writes files and returns the first. Any that is named as audio holds ten seconds of it."""
 
     def make_files(name: str, content: str | bytes = "", *others: str) -> Path:
         for other in others:
             make_files(other)
         path = tmp_path / name
         path.parent.mkdir(parents=True, exist_ok=True)
+        content = content or (SILENCE if is_clip(path) else "")
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return path
 
@@ -118,6 +124,12 @@ def test_kaldi(make, tmp_path):
             Case("u", "audio", "segments:1", audio, 0.1, 0.2, None, "HELLO THERE", "en"),
             Case("v", "audio", "segments:2", audio, 2.0, None, None, ""),
         ]
+
+
+def test_kaldi_in_capitals(make, tmp_path):
+    make("TEXT", "r HELLO\n")
+    scp = make("wav.SCP", "r a.wav\n", "a.wav")
+    assert texts(tmp_path) == texts(scp) == {"r": "HELLO"}
 
 
 def test_kaldi_lists_every_problem_and_runs_nothing(make, tmp_path):

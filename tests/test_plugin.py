@@ -12,9 +12,9 @@ import pytest
 import safetensors.numpy
 
 import harness.pytest_gate.session  # noqa: F401
+from devkit.projects import MODELS, edited_json, write_clips
 from harness.results import Results
-from tests.gate import MODELS, write_clips
-from tests.projects import edited_json, edited_rows, golden_file, record, write_project
+from tests.projects import edited_rows, golden_file, record, write_project
 
 GATE = ("-m", "equivalence", "--equiv-no-probes")
 NATIVE_TESTS = 6

@@ -4,11 +4,11 @@ import pytest
 import torch
 from transformers import WhisperForConditionalGeneration
 
+from devkit.projects import MODELS
 from tests.artefacts.optimum import optimum_whisper
 from tests.artefacts.quantised import add_variant
 from tests.artefacts.suites import SPLIT, WHISPER, gate, message, verdicts
 from tests.artefacts.surgery import copy_of, edit_graph, late_by_one
-from tests.gate import MODELS
 
 REDUCED = ("fp16", "bf16", "int8", "int4")
 

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from devkit.projects import REPOSITORY
 from harness.arrays import rounded_to, scale_between
 from harness.cases.case import is_probe
 from harness.cases.probes import REPEAT, audio_probes, render, text_probes
@@ -17,7 +18,6 @@ from harness.judge.conduct import conduct_differences, prompt_difference
 from harness.results import NATIVE, Divergence
 from harness.specs import CandidateSpec, Limits
 from harness.trace import Conduct, Crash, Evidence, Location, PipelineTraces, ReferenceProfile, Signal, Trace, Window
-from tests.gate import REPOSITORY
 
 seeded = settings(derandomize=True, deadline=None, max_examples=50)
 kinds = st.sampled_from(["speech", "reversed", "silence", "noise", "onset", "faint"])

@@ -10,7 +10,8 @@ from benchmarks.faults import edits
 from benchmarks.faults.catalogue import references
 from benchmarks.faults.making import write_adapter
 from benchmarks.faults.trial import Bench
-from tests.gate import MODELS, check, write_clips
+from devkit.projects import MODELS, write_clips
+from tests.gate import check
 
 ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
 

@@ -4,9 +4,10 @@ import re
 import shutil
 import sys
 
+from devkit.projects import CLIPS, MODELS, REPOSITORY, write_suite
 from tests.artefacts.optimum import optimum_whisper
 from tests.artefacts.suites import WHISPER, gate, message, verdicts
-from tests.gate import CLIPS, MODELS, REPOSITORY, equiv, write_suite
+from tests.gate import equiv
 
 APP = """
 from pathlib import Path

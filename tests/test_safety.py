@@ -5,8 +5,8 @@ import socket
 
 import pytest
 
-from tests.gate import MODELS, write_clips
-from tests.projects import edited_json, edited_rows, finish, own_model, record, run, start, write_project
+from devkit.projects import MODELS, edited_json, write_clips
+from tests.projects import edited_rows, finish, own_model, record, run, start, write_project
 
 SECRET = 'hf_made"Up\\ForThisTest'
 

@@ -1,13 +1,12 @@
-"""The built wheel does the job outside the checkout."""
+"""The built wheel does the job in a new environment that has only what the wheel asks for."""
 
 import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import venv
 
-from tests.gate import MODELS, REPOSITORY, write_clips, write_suite
+from devkit.projects import MODELS, REPOSITORY, results_in, write_clips, write_suite
 
 
 def run(*command, cwd):
@@ -17,21 +16,20 @@ def run(*command, cwd):
     return done.stdout
 
 
-def test_the_wheel_gates_through_both_fronts(tmp_path):
+def test_the_wheel_gates_through_both_fronts(tmp_path, request):
     source, project, home = tmp_path / "source", tmp_path / "project", tmp_path / "venv"
+    # torch is gigabytes, and pytest keeps the folders of its last runs.
+    request.addfinalizer(lambda: shutil.rmtree(home, ignore_errors=True))
     shutil.copytree(REPOSITORY / "harness", source / "harness")
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(REPOSITORY / name, source)
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source, cwd=tmp_path)
-    venv.create(home, symlinks=True)
-    python = home / "bin" / "python"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *tmp_path.glob("*.whl"), cwd=tmp_path)
-    # The libraries are borrowed, to save gigabytes. A path added so does not bring the editable install with it.
-    (next(home.glob("lib/*/site-packages")) / "libraries.pth").write_text(sysconfig.get_path("purelib"))
-    project.mkdir()
-    write_suite(project, model=MODELS / "marian-mini", clips=write_clips(project, "es_1"), pipelines=["manual"])
+    (wheel,) = tmp_path.glob("*.whl")
+    venv.create(home, symlinks=True, with_pip=True)
+    run(home / "bin" / "pip", "install", "--constraint", REPOSITORY / "constraints.txt", wheel, cwd=tmp_path)
 
-    assert str(home) in run(python, "-c", "import harness; print(harness.__file__)", cwd=project)
+    write_suite(project, model=MODELS / "wav2vec2-mini", clips=write_clips(project, "en_6"))
     assert "recorded 1 case" in run(home / "bin" / "equiv", "check", "--update", cwd=project)
-    assert "\nEQUIVALENT" in run(python, "-m", "pytest", "-m", "equivalence", cwd=project)
-    assert "suite" in (project / "reports" / "index.html").read_text("utf-8")
+    assert "\nEQUIVALENT" in run(home / "bin" / "pytest", "-m", "equivalence", "--equiv-no-cache", cwd=project)
+    assert list(results_in(project).suites["suite"].pipelines) == ["native", "manual", "onnx"]
+    assert "data:audio" in (project / "reports" / "index.html").read_text("utf-8")

@@ -8,9 +8,8 @@ import textwrap
 
 import pytest
 
-from harness.results import Results
-from tests.gate import write_clips
-from tests.projects import edited_json, finish, has_ended, record, run, start, wait_until, write_project
+from devkit.projects import edited_json, hear_ctrl_c, results_in, write_clips
+from tests.projects import finish, has_ended, record, run, start, wait_until, write_project
 
 APP = """
     import ctypes, os, signal, subprocess, sys
@@ -51,7 +50,7 @@ def pids(tmp_path):
 
 
 def verdict(folder):
-    return Results.model_validate_json((folder / "reports" / "results.json").read_bytes()).verdict
+    return results_in(folder).verdict
 
 
 def test_each_fault_is_a_finding_and_the_rest_still_runs(tmp_path, pids):
@@ -95,7 +94,7 @@ def test_a_run_that_is_cut_short_leaves_no_harm_and_resumes(tmp_path, pids, monk
     before = golden.read_bytes()
     monkeypatch.setenv("EQUIV_CACHE", str(tmp_path / "cache"))
     write_project(tmp_path, extra={"app": {"python": "app:hangs"}}, pipelines=["app"])
-    gate = start(tmp_path, "--update", start_new_session=True)
+    gate = start(tmp_path, "--update", start_new_session=True, preexec_fn=hear_ctrl_c)
     wait_until(pids)
     started = [child.pid for child in gate.children(recursive=True)]
     # A terminal sends Ctrl-C to the whole group.

@@ -1,10 +1,8 @@
 """Changes to configs, weights and ONNX files, made in place."""
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnx.parser
@@ -12,23 +10,17 @@ import torch
 from onnx import numpy_helper
 from safetensors.torch import load_file, save_file
 
+from devkit.graphs import edited_model, rename_tensors
+from devkit.projects import edited_json, update_json
 from harness.arrays import Array
 
 
-@contextmanager
-def json_of(file: Path) -> Iterator[Any]:
-    table = json.loads(file.read_bytes())
-    yield table
-    file.write_text(json.dumps(table), encoding="utf-8")
-
-
 def set_generation(folder: Path, **settings: object) -> None:
-    with json_of(folder / "generation_config.json") as config:
-        config.update(settings)
+    update_json(folder / "generation_config.json", **settings)
 
 
 def set_extractor(folder: Path, **settings: object) -> None:
-    with json_of(folder / "processor_config.json") as config:
+    with edited_json(folder / "processor_config.json") as config:
         config["feature_extractor"].update(settings)
 
 
@@ -51,9 +43,8 @@ def tensors_of(file: Path) -> Iterator[dict[str, torch.Tensor]]:
 
 @contextmanager
 def graph_of(file: Path) -> Iterator[onnx.GraphProto]:
-    model = onnx.load(file)
-    yield model.graph
-    onnx.save(model, file)
+    with edited_model(file) as model:
+        yield model.graph
 
 
 def change_weights(file: Path, part_of_name: str, change: Callable[[Array], Array]) -> None:
@@ -65,24 +56,14 @@ def change_weights(file: Path, part_of_name: str, change: Callable[[Array], Arra
             tensor.CopyFrom(numpy_helper.from_array(change(values).astype(values.dtype), tensor.name))
 
 
-def rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:
-    """Inside the graph: its inputs and outputs keep their names."""
-    for node in graph.node:
-        for ends in (node.input, node.output):
-            ends[:] = [names.get(name, name) for name in ends]
-    for tensor in graph.initializer:
-        tensor.name = names.get(tensor.name, tensor.name)
-    del graph.value_info[:]
-
-
 def splice(file: Path, tensor: str, nodes: str, **inputs: str) -> None:
     """Passes an input or an output through more nodes, which are in ONNX's text syntax and make `y` from `x`."""
     added = onnx.parser.parse_graph(f"added () => () {{ {nodes} }}")
     with graph_of(file) as graph:
         is_input, inner = any(value.name == tensor for value in graph.input), f"{tensor}/inner"
         ends = {"x": tensor, "y": inner} if is_input else {"x": inner, "y": tensor}
-        rename(graph, {tensor: inner})
-        rename(added, {name: f"{tensor}/{name}" for node in added.node for name in node.output} | ends | inputs)
+        rename_tensors(graph, {tensor: inner})
+        rename_tensors(added, {name: f"{tensor}/{name}" for node in added.node for name in node.output} | ends | inputs)
         joined = [*added.node, *graph.node] if is_input else [*graph.node, *added.node]
         graph.CopyFrom(onnx.helper.make_graph(joined, graph.name, graph.input, graph.output, graph.initializer))
 

@@ -8,8 +8,8 @@ import peft
 import torch
 from onnxruntime.quantization import quantize_dynamic
 
-from benchmarks.faults.edits import json_of
 from benchmarks.faults.trial import Bench
+from devkit.projects import update_json
 from harness.families import open_family
 from harness.families.kinds.family import Family, Model
 from harness.pipelines.loading import attach, load_base, load_model, merge, save
@@ -53,8 +53,7 @@ def save_merged(bench: Bench, model: Model) -> None:
 def merge_as_if(bench: Bench, adapter: Path, **settings: object) -> None:
     """Merges the adapter under other settings than it has."""
     misread = shutil.copytree(adapter, bench.folder / "misread")
-    with json_of(misread / "adapter_config.json") as config:
-        config.update(settings)
+    update_json(misread / "adapter_config.json", **settings)
     model = base_model(bench.subject.folder)
     attach(model, misread)
     merge(model)

@@ -1,18 +1,15 @@
 """The models that faults are planted in, each with four short clean cases."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import soundfile
 import soxr
 
+from devkit.projects import MODELS, our_rows, write_rows
 from harness.config import Config, Suite
 from harness.engine.options import Options
 from harness.engine.release import export_suite
-
-REPOSITORY = Path(__file__).parents[2]
-_CLIPS = REPOSITORY / "clips"
 
 
 @dataclass(frozen=True)
@@ -25,21 +22,18 @@ class Subject:
 
     @property
     def folder(self) -> Path:
-        return REPOSITORY / "models" / self.name
+        return MODELS / self.name
 
     @property
     def model(self) -> str:
         return self.hub_id or str(self.folder)
 
     def write_clips(self, folder: Path) -> Path:
-        rows = [json.loads(line) for file in _CLIPS.glob("*.jsonl") for line in file.read_bytes().splitlines()]
-        rows = [row for row in rows if row["id"] in self.cases]
+        rows = our_rows(*self.cases)
         for row in rows:
             if "audio_filepath" in row:
-                row["audio_filepath"] = str(self._recorded(_CLIPS / row["audio_filepath"], folder))
-        manifest = folder / "clips.jsonl"
-        manifest.write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
-        return manifest
+                row["audio_filepath"] = str(self._recorded(Path(row["audio_filepath"]), folder))
+        return write_rows(folder / "clips.jsonl", rows)
 
     def _recorded(self, clip: Path, folder: Path) -> Path:
         if not self.stereo_rate:

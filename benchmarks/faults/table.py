@@ -3,16 +3,9 @@
 from collections.abc import Sequence
 
 from benchmarks.faults.running import Outcome
+from benchmarks.tables import header, row
 
 _LEAST_LOCATED = 0.95
-
-
-def _row(*cells: object) -> str:
-    return f"| {' | '.join(map(str, cells))} |"
-
-
-def _heading(*titles: str) -> list[str]:
-    return [_row(*titles), "|---" * len(titles) + "|"]
 
 
 def _answer(outcome: Outcome, condition: object) -> str:
@@ -40,10 +33,10 @@ class Score:
         )
 
     def tables(self) -> str:
-        lines = _heading("Fault", "Kind", "Caught", "Expected", "Located", "Transcripts alone")
+        lines = [header("Fault", "Kind", "Caught", "Expected", "Located", "Transcripts alone")]
         for one in self._faults:
             located = one.located if one.is_right else f"**{one.located}**"
             caught, in_text = _answer(one, one.findings), _answer(one, one.shows_in_text)
-            lines.append(_row(one.trial.name, one.trial.kind, caught, one.trial.stage, located, in_text))
-        lines += ["", *_heading("Harmless change", "Alarm")]
-        return "\n".join(lines + [_row(one.trial.name, _answer(one, one.findings)) for one in self._harmless])
+            lines.append(row(one.trial.name, one.trial.kind, caught, one.trial.stage, located, in_text))
+        lines += ["", header("Harmless change", "Alarm")]
+        return "\n".join(lines + [row(one.trial.name, _answer(one, one.findings)) for one in self._harmless])

@@ -2,7 +2,7 @@
 
 import argparse
 
-from scripts.corpus import MODELS
+from devkit.projects import MODELS
 from scripts.miniatures import granite, marian, moonshine, qwen2_audio, wav2vec2
 from scripts.training import make_repeatable
 

@@ -8,7 +8,7 @@ import sentencepiece
 import torch
 import transformers as hf
 
-from scripts.corpus import CLIPS, read_rows
+from devkit.projects import CLIPS, read_rows
 from scripts.training import Batch, fit, report
 
 SENTENCES = CLIPS / "sentences.jsonl"

@@ -1,5 +1,8 @@
 """A user's own back end. Tests copy this file beside their suite, as a user would have it."""
 
+import ctypes
+import time
+
 import numpy as np
 import onnxruntime
 
@@ -24,6 +27,27 @@ class Board:
 class Drifting(Board):
     def run(self, feed):
         return {name: 1.01 * output for name, output in super().run(feed).items()}
+
+
+class Dying(Board):
+    """At the third token of a sequence."""
+
+    def __init__(self, file, die):
+        super().__init__(file)
+        self._die = die
+
+    def run(self, feed):
+        if feed["past_key_values.0.decoder.key"].shape[2] == 2:
+            self._die()
+        return super().run(feed)
+
+
+def segfaulting_decoder():
+    return Dying("decoder.onnx", lambda: ctypes.string_at(0))
+
+
+def hanging_decoder():
+    return Dying("decoder.onnx", lambda: time.sleep(600))
 
 
 def encoder():

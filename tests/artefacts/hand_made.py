@@ -4,7 +4,7 @@ import torch
 from torch.export import Dim
 from transformers import MarianMTModel, MoonshineForConditionalGeneration
 
-from tests.gate import MODELS
+from devkit.projects import MODELS
 
 
 class Part(torch.nn.Module):

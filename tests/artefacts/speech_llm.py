@@ -7,10 +7,10 @@ import onnx
 import torch
 from transformers import AutoProcessor
 
+from devkit.projects import MODELS
 from harness.families.granite_speech import GraniteSpeech
 from tests.artefacts.hand_made import export
 from tests.artefacts.surgery import batch_of_one, copy_of, edit_graph, in_front, rename
-from tests.gate import MODELS
 
 _MASK_TO_BIAS = """
 g (float[batch, tokens, width] inputs_embeds, int64[batch, total] attention_mask)

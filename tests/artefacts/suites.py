@@ -1,6 +1,7 @@
 """Gates several artefacts in one suite, so that they share one run of the reference."""
 
-from tests.gate import equiv, write_clips, write_suite
+from devkit.projects import write_clips, write_suite
+from tests.gate import equiv
 
 WHISPER = "openai/whisper-tiny"
 SPLIT = ("encoder_model", "decoder_model", "decoder_with_past_model")

@@ -1,12 +1,11 @@
 """Small changes to files that exist already: to fit another contract, or to plant a fault."""
 
-import json
 import shutil
 
 import onnx
 import onnx.parser
 
-from harness.graphs.signature import walk
+from devkit.graphs import edited_model, rename_tensors
 
 
 def copy_of(source, target, *graphs):
@@ -17,28 +16,15 @@ def copy_of(source, target, *graphs):
     return target
 
 
-def edit_json(file, **changes):
-    file.write_text(json.dumps(json.loads(file.read_text("utf-8")) | changes), encoding="utf-8")
-
-
 def edit_graph(file, *changes, to=None):
-    model = onnx.load(file)
-    for change in changes:
-        change(model)
-    onnx.save(model, to or file)
+    with edited_model(file, to) as model:
+        for change in changes:
+            change(model)
     return to or file
 
 
 def rename(**names):
-    def change(model):
-        for graph in walk(model.graph):
-            for value in (*graph.input, *graph.output, *graph.value_info):
-                value.name = names.get(value.name, value.name)
-            for node in graph.node:
-                for ends in (node.input, node.output):
-                    ends[:] = [names.get(name, name) for name in ends]
-
-    return change
+    return lambda model: rename_tensors(model.graph, names, declared=True)
 
 
 def batch_of_one(model):

@@ -9,6 +9,7 @@ from benchmarks.faults.boards import install_app
 from benchmarks.faults.classifier import FRAME, classifier_and_copy
 from benchmarks.faults.subjects import CLASSIFIER, CTC, GRANITE, MARIAN, MOONSHINE, QWEN, RECORDER, WHISPER
 from benchmarks.faults.trial import Bench, Kind
+from devkit.projects import edited_json
 
 fault = Kind("features")
 loading_fault = Kind("audio loading")
@@ -21,13 +22,13 @@ def symmetric_hann_window(bench: Bench) -> None:
 
 @fault(WHISPER, "features", says="padding_value")
 def padding_not_silent(bench: Bench) -> None:
-    with edits.json_of(bench.merged / "preprocessor_config.json") as config:
+    with edited_json(bench.merged / "preprocessor_config.json") as config:
         config["padding_value"] = 0.01
 
 
 @fault(GRANITE, "features", says="win_length")
 def window_as_long_as_the_fft(bench: Bench) -> None:
-    with edits.json_of(bench.onnx / "processor_config.json") as config:
+    with edited_json(bench.onnx / "processor_config.json") as config:
         config["audio_processor"]["win_length"] = config["audio_processor"]["melspec_kwargs"]["win_length"] = 512
 
 

@@ -9,6 +9,8 @@ from benchmarks.faults.boards import Board, install_app, put_on_board
 from benchmarks.faults.classifier import FRAME, classifier_and_copy
 from benchmarks.faults.subjects import CLASSIFIER, CTC, GRANITE, MARIAN, MOONSHINE, QWEN, RECORDER, WHISPER
 from benchmarks.faults.trial import Bench, Kind
+from devkit.graphs import rename_tensors
+from devkit.projects import edited_json
 from harness.pipelines.loading import merge
 
 change = Kind("harmless")
@@ -28,7 +30,7 @@ for subject in (GRANITE, QWEN, MOONSHINE, MARIAN, CTC):
 
 @change(WHISPER)
 def suppress_lists_reordered(bench: Bench) -> None:
-    with edits.json_of(bench.onnx / "generation_config.json") as config:
+    with edited_json(bench.onnx / "generation_config.json") as config:
         config["suppress_tokens"].reverse()
         config["begin_suppress_tokens"].reverse()
 
@@ -64,7 +66,7 @@ def tensors_renamed(bench: Bench) -> None:
         with edits.graph_of(file) as graph:
             inner = {name for node in graph.node for name in node.output} - {value.name for value in graph.output}
             names = sorted(inner | {tensor.name for tensor in graph.initializer})
-            edits.rename(graph, {name: f"t{number}" for number, name in enumerate(names)})
+            rename_tensors(graph, {name: f"t{number}" for number, name in enumerate(names)})
 
 
 @change(MARIAN)
@@ -81,7 +83,7 @@ def scale_moved_between_graphs(bench: Bench) -> None:
 
 @change(GRANITE)
 def eager_attention(bench: Bench) -> None:
-    with edits.json_of(bench.merged / "config.json") as config:
+    with edited_json(bench.merged / "config.json") as config:
         config["attn_implementation"] = "eager"
 
 

@@ -3,19 +3,20 @@
 from benchmarks.faults import edits
 from benchmarks.faults.subjects import GRANITE, MARIAN, MOONSHINE, QWEN, WHISPER
 from benchmarks.faults.trial import Bench, Kind
+from devkit.projects import edited_json
 
 fault = Kind("prompt and rules")
 
 
 @fault(WHISPER, "rules", says="suppress_tokens lacks 50254")
 def one_id_not_suppressed(bench: Bench) -> None:
-    with edits.json_of(bench.onnx / "generation_config.json") as config:
+    with edited_json(bench.onnx / "generation_config.json") as config:
         config["suppress_tokens"].remove(50254)
 
 
 @fault(WHISPER, "prompt")
 def unused_languages_swapped(bench: Bench) -> None:
-    with edits.json_of(bench.onnx / "generation_config.json") as config:
+    with edited_json(bench.onnx / "generation_config.json") as config:
         edits.swap(config["lang_to_id"], "<|de|>", "<|nl|>")
 
 

@@ -5,6 +5,7 @@ import numpy as np
 from benchmarks.faults import edits
 from benchmarks.faults.subjects import GRANITE, MARIAN, MOONSHINE, QWEN
 from benchmarks.faults.trial import Bench, Kind
+from devkit.projects import edited_json
 
 fault = Kind("scale, bias or layer")
 
@@ -16,7 +17,7 @@ def logits_scaling_left_out(bench: Bench) -> None:
 
 @fault(GRANITE, "prefill", says="logits_scaling is 1.0, not 8.0")
 def logits_scaling_lost_from_config(bench: Bench) -> None:
-    with edits.json_of(bench.merged / "config.json") as config:
+    with edited_json(bench.merged / "config.json") as config:
         del config["text_config"]["logits_scaling"]
 
 
@@ -47,5 +48,5 @@ def projector_bias_negated(bench: Bench) -> None:
 
 @fault(MOONSHINE, "encoder", says="encoder_hidden_act")
 def approximate_gelu_in_encoder_config(bench: Bench) -> None:
-    with edits.json_of(bench.merged / "config.json") as config:
+    with edited_json(bench.merged / "config.json") as config:
         config["encoder_hidden_act"] = "gelu_new"

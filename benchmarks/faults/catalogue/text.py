@@ -4,25 +4,26 @@ from benchmarks.faults import edits
 from benchmarks.faults.boards import install_app
 from benchmarks.faults.subjects import CTC, MARIAN, MOONSHINE, RECORDER
 from benchmarks.faults.trial import Bench, Kind
+from devkit.projects import edited_json
 
 fault = Kind("detokenising")
 
 
 @fault(MOONSHINE, "text", says="in 2 entries")
 def two_vocabulary_entries_swapped(bench: Bench) -> None:
-    with edits.json_of(bench.onnx / "tokenizer.json") as tokenizer:
+    with edited_json(bench.onnx / "tokenizer.json") as tokenizer:
         edits.swap(tokenizer["model"]["vocab"], "X", "Z")
 
 
 @fault(CTC, "text")
 def two_letters_swapped(bench: Bench) -> None:
-    with edits.json_of(bench.onnx / "vocab.json") as vocabulary:
+    with edited_json(bench.onnx / "vocab.json") as vocabulary:
         edits.swap(vocabulary, "є", "і")
 
 
 @fault(MARIAN, "text")
 def letter_dropped_as_special(bench: Bench) -> None:
-    with edits.json_of(bench.onnx / "tokenizer_config.json") as config:
+    with edited_json(bench.onnx / "tokenizer_config.json") as config:
         config["extra_special_tokens"] = ["y"]
 
 
