@@ -112,10 +112,9 @@ def check(arguments: argparse.Namespace) -> int:
 
 
 def export(arguments: argparse.Namespace) -> int:
-    status = _gate(
-        arguments, lambda config, name, *rest: export_suite(config, name, arguments.out, *rest), only_one=True
-    )
-    print(f"Nothing was written to {arguments.out}" if status else f"Wrote {arguments.out}")
+    out = arguments.out
+    status = _gate(arguments, lambda config, name, *rest: export_suite(config, name, out, *rest), only_one=True)
+    print(f"Wrote {out}" if (out / "onnx").exists() else f"Nothing was written to {out}")
     return status
 
 

@@ -104,6 +104,8 @@ class Suite(Artefact):
         known = [*LADDER, *self.extra]
         if taken := set(self.extra) & set(LADDER):
             raise ValueError(f"`extra.{taken.pop()}` has the name of a built-in pipeline: rename it")
+        if taken := set(self.extra) & {"model", "adapter"}:
+            raise ValueError(f"`extra.{taken.pop()}`: results list the reference's files under that name. Rename it")
         for name in self.pipelines or ():
             if name not in known:
                 raise ValueError(f"unknown pipeline {name!r}{nearest(name, known)}; there are {', '.join(known)}")

@@ -8,6 +8,10 @@ class CannotCheckError(Exception):
     """The gate could not run. The message names the file, the place and the remedy."""
 
 
+class ShapeError(Exception):
+    """A candidate's logits cannot be compared with the reference's."""
+
+
 def explain(error: Exception) -> str:
     """Whatever stopped the gate, as a message. Even a fault of ours must not read as a verdict."""
     if isinstance(error, CannotCheckError):

@@ -48,3 +48,8 @@ def relative(path: Path, start: Path = Path()) -> str:
 def is_lfs_pointer(file: Path) -> bool:
     with file.open("rb") as stream:
         return stream.read(len(_LFS_POINTER)) == _LFS_POINTER
+
+
+def typed_path(name: str) -> Path:
+    """A path as people type it: with either slash, and `~` for a home folder."""
+    return Path(os.path.expanduser(name.replace("\\", "/")))  # noqa: PTH111 (`Path.expanduser` raises on "~1.wav")

@@ -1,10 +1,12 @@
 """What running leaves for judging: tokens, text and per-step summaries, but no tensors."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, JsonValue
 
+from harness import whereabouts
+from harness.errors import ShapeError, describe
 from harness.results import Divergence, Stage
 
 Stop = Literal["eos", "length", "end"]
@@ -45,8 +47,10 @@ class Window(Record):
     """Each cached step against the candidate's own uncached pass."""
     cache_noise: list[float] = []
     """How far that uncached pass moves at each step when its rounding is drawn anew."""
-    source: str | None = None
-    """Which graphs ran, or the names of a graph's outputs."""
+    graphs: list[str] = []
+    """The decoders that ran, the one for the first call first."""
+    outputs: list[str] = []
+    """Graph against graph: the name of each output, which stands for a step."""
 
 
 class Crash(Record):
@@ -56,6 +60,15 @@ class Crash(Record):
     was_run: bool = True
     is_fatal: bool = False
     """Whether the process hung or died, so that running the case again would tell no more."""
+    is_misshapen: bool = False
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        """In the process that raised it, which knows where it was."""
+        stage, step = whereabouts.read()
+        is_misshapen = isinstance(error, ShapeError)
+        message = str(error) if is_misshapen else describe(error)
+        return cls(message=message, stage=stage, step=step, is_misshapen=is_misshapen)
 
 
 class Noise(Record):
@@ -135,8 +148,8 @@ class ReferenceProfile(Record):
     problems: list[str] = []
     notes: list[str] = []
     probes: list[Probe] = []
+    takes_text: bool = False
     sample_rate: int = 16000
-    """0 for a text model."""
     window: int | None = None
     is_single_pass: bool = False
     encoder_digest: str | None = None

@@ -41,6 +41,8 @@ def empty_cache(tmp_path, monkeypatch, request):
         ({"pipelines": ["onxx"]}, ["did you mean 'onnx'"]),
         ({"pipelines": ["merged"]}, ["no adapter"]),
         ({"extra": {"app": {"comand": ["x"]}}}, ["suites.suite.extra.app.comand", "did you mean 'command'"]),
+        ({"extra": {"adapter": {"merged": "dist"}}}, ["`extra.adapter`", "Rename it"]),
+        ({"clips": "~nobody-at-all/a.jsonl"}, ["a.jsonl does not exist"]),
         ({"clips": "absent.jsonl"}, ["absent.jsonl"]),
         ({"model": "./absent"}, ["model", "absent", "does not exist"]),
         ({"model": MODELS / "whisper-tiny-lora"}, ["give it as `adapter`"]),
@@ -80,6 +82,12 @@ def test_no_clips(tmp_path):
     (tmp_path / "clips.jsonl").touch()
     write_project(tmp_path)
     assert_refused(run(tmp_path), "clips.jsonl")
+
+
+def test_half_an_escape_pair(tmp_path):
+    (tmp_path / "clips.jsonl").write_text('{"source_text": "Hola", "target_text": "Hi \\ud83d"}')
+    write_project(tmp_path)
+    assert_refused(run(tmp_path), "clips.jsonl:1", "target_text", "not text")
 
 
 def test_duplicate_ids(tmp_path):

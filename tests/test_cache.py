@@ -8,6 +8,7 @@ import time
 
 import onnx
 import pytest
+from safetensors.torch import load_file, save_file
 
 from devkit.projects import CLIPS, MODELS, REPOSITORY, edited_json, write_clips
 from harness.engine.cache import Cache
@@ -155,3 +156,13 @@ def test_a_file_that_changes_during_the_run_is_no_pass(tmp_path):
     outcome = run(tmp_path)
     assert outcome.suite.pipelines["app"].verdict == "error"
     assert "config.json: has changed since the run began" in outcome.output
+
+
+def test_one_precision_does_not_answer_for_another(tmp_path):
+    weights = own_model(tmp_path) / "model.safetensors"
+    save_file({name: x.bfloat16().float() for name, x in load_file(weights).items()}, weights, {"format": "pt"})
+    stages = {}
+    for precision in ("int8", "fp16", "bf16"):
+        write_project(tmp_path, merged="model", precision=precision, pipelines=["merged"])
+        stages[precision] = [stage for pipeline, stage in run(tmp_path).causes if pipeline == "merged"]
+    assert stages == {"int8": [], "fp16": ["weights"], "bf16": []}

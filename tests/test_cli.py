@@ -34,6 +34,13 @@ def test_init_appends_a_second_suite_and_replaces_none(tmp_path):
     assert suites["beams"].generate == {"num_beams": 2}
 
 
+def test_init_rebases_the_path_of_an_export_that_is_yet_to_be_made(tmp_path):
+    write_clips(tmp_path, *SENTENCES)
+    (tmp_path / "dist").mkdir()
+    assert equiv(tmp_path, *INIT, "--onnx", "dist/onnx", "--config", "gate/suites.toml").status == 0
+    assert load_config(tmp_path / "gate" / "suites.toml").suites["marian-mini"].onnx == "../dist/onnx"
+
+
 def test_init_writes_nothing_for_bad_input(tmp_path):
     assert equiv(tmp_path, *INIT).status == 2
     assert not (tmp_path / "equivalence.toml").exists()

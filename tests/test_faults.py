@@ -26,6 +26,7 @@ QUICK = """
     wav2vec2-runtime-reads-stereo-as-mono  lone-optimiser-drops-1e-10
     marian-graphs-optimised  marian-ban-spelt-as-suppression  marian-scale-moved-between-graphs
     granite-weights-resharded  wav2vec2-training-only-weight-left-out  lone-window-folded-into-the-dft
+    qwen2-embedding-table-cut-short  granite-audio-row-left-out
 """.split()  # noqa: SIM905
 
 

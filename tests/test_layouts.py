@@ -9,6 +9,7 @@ import pytest
 import soundfile
 from huggingface_hub import snapshot_download
 
+from benchmarks.faults.edits import scale
 from devkit.projects import CLIPS, MODELS, update_json, write_suite
 from harness.errors import CannotCheckError
 from harness.graphs.discovery import choose_graphs
@@ -35,6 +36,20 @@ def test_optimum_whisper_passes_with_probes(tmp_path):
     outcome = gate(tmp_path, WHISPER, ["en_6"], folders(all=optimum_whisper()), True, generate={"max_new_tokens": 12})
     assert outcome.status == 0, outcome.output
     assert outcome.suite.pipelines["all"].not_checked == []
+
+
+def test_other_names_for_the_cross_cache_and_what_a_frozen_batch_leaves_unchecked(tmp_path, exported):
+    right = shutil.copytree(exported("marian-mini") / "onnx", tmp_path / "right")
+    for file in right.glob("*coder.onnx"):
+        graph = onnx.load(file).graph
+        names = {value.name: value.name.replace(".encoder.", ".cross.") for value in (*graph.input, *graph.output)}
+        edit_graph(file, rename(**names))
+    wrong = shutil.copytree(right, tmp_path / "wrong")
+    scale(wrong / "encoder.onnx", "present.0.cross.value", 1.5)
+    single = changed(right, tmp_path / "single", "encoder.onnx", batch_of_one)
+    outcome = gate(tmp_path, MODELS / "marian-mini", ["es_1"], folders(right=right, wrong=wrong, single=single), True)
+    assert verdicts(outcome) == {"right": "pass", "wrong": "encoder", "single": "pass"}
+    assert outcome.output.endswith("; probe:batch (single)\n")
 
 
 def test_each_part_of_an_optimum_folder_is_a_layout(tmp_path):

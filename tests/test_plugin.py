@@ -12,8 +12,7 @@ import pytest
 import safetensors.numpy
 
 import harness.pytest_gate.session  # noqa: F401
-from devkit.projects import MODELS, edited_json, write_clips
-from harness.results import Results
+from devkit.projects import MODELS, edited_json, results_in, write_clips
 from tests.projects import edited_rows, golden_file, record, write_project
 
 GATE = ("-m", "equivalence", "--equiv-no-probes")
@@ -28,7 +27,7 @@ def project(pytester):
 
 
 def results(project):
-    return Results.model_validate_json((project.path / "reports" / "results.json").read_bytes())
+    return results_in(project.path)
 
 
 def causes(project):

@@ -15,6 +15,8 @@ from harness.cases.probes import REPEAT, audio_probes, render, text_probes
 from harness.criteria.tolerance import CEILING, FLOOR, measured_tolerance, window_of
 from harness.judge.candidate import CandidateJudge
 from harness.judge.conduct import conduct_differences, prompt_difference
+from harness.judge.follow_up import cases_to_measure
+from harness.pipelines.twin_decoders import worst_of
 from harness.results import NATIVE, Divergence
 from harness.specs import CandidateSpec, Limits
 from harness.trace import Conduct, Crash, Evidence, Location, PipelineTraces, ReferenceProfile, Signal, Trace, Window
@@ -156,3 +158,26 @@ def test_a_probe_on_which_the_reference_is_noisy_does_not_apply():
 def test_an_error_within_the_measured_noise_passes():
     assert not judged(run(5e-3), noise=1e-3)[1]
     assert judged(run(9e-3), noise=1e-3)[1]
+
+
+def test_every_far_probe_has_its_noise_measured_unless_a_clip_fails_anyway():
+    def measured(*cases):
+        traces = PipelineTraces(traces=dict.fromkeys(cases, run(0.2)))
+        evidence = Evidence(reference=ReferenceProfile(), pipelines={"onnx": traces})
+        return cases_to_measure(evidence, [CandidateSpec("onnx", "graphs", "", REPOSITORY)])
+
+    probes = [probe.id for probe in PROBES]
+    assert measured(*probes) == sorted(probes)
+    assert len(measured("clip", *probes)) == 2
+
+
+def test_a_tie_in_one_decoder_hides_no_fault_of_its_twin():
+    tied = Window(errors=[0, 1e-5], tokens=[1, 3], divergence=flip(1e-5), graphs=["merged"])
+    wrong = Window(errors=[0, 0.05], tokens=[1, 2], graphs=["split"])
+    both = worst_of([tied, wrong], 2, Limits())
+    assert (both.errors, both.tokens, both.graphs) == ([0, 0.05], [1, 3], ["split"])
+
+    looping = Window(errors=[1, 1], tokens=[1] * 40, kl=[0, 0], agreed=2)
+    coarse = Window(errors=[2, 2], tokens=[1, 2], kl=[1, 1], agreed=1)
+    both = worst_of([looping, coarse], 2, Limits("int8"))
+    assert (len(both.tokens), both.kl, both.agreed) == (40, [1, 1], 1)

@@ -2,14 +2,17 @@
 
 import os
 import resource
+import shutil
 import signal
+import subprocess
 import sys
 import textwrap
 
 import pytest
 
-from devkit.projects import edited_json, hear_ctrl_c, results_in, write_clips
-from tests.projects import finish, has_ended, record, run, start, wait_until, write_project
+from benchmarks.faults.edits import scale
+from devkit.projects import edited_json, hear_ctrl_c, results_in, update_json, write_clips
+from tests.projects import EQUIV, finish, has_ended, own_model, record, run, start, wait_until, write_project
 
 APP = """
     import ctypes, os, signal, subprocess, sys
@@ -134,3 +137,31 @@ def test_the_users_files_are_not_taken_for_libraries(tmp_path):
     status, output = finish(start(tmp_path, "--update", "--no-cache"))
     assert status == 0, output
     assert not (tmp_path / "imported").exists()
+
+
+OUT_OF_MEMORY = """
+from transformers import MarianMTModel
+
+class Own(MarianMTModel):
+    def __call__(self, *arguments, **named):
+        is_long = named.get("input_ids") is not None and named["input_ids"].shape[1] > 100
+        is_jittered = self.get_encoder().get_input_embeddings()._forward_hooks
+        if is_long or is_jittered:
+            raise MemoryError
+        return super().__call__(*arguments, **named)
+"""
+
+
+def test_a_reference_that_runs_out_of_memory_skips_no_probe_and_blames_no_candidate(tmp_path, exported):
+    model = own_model(tmp_path)
+    (model / "own.py").write_text(OUT_OF_MEMORY)
+    update_json(model / "config.json", auto_map={"AutoModelForSeq2SeqLM": "own.Own"})
+    environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    write_project(tmp_path, model="model", trust_remote_code=True)
+    probed = subprocess.run([EQUIV, "check", "--update"], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (probed.returncode, "probe:longest: native cannot run" in probed.stdout) == (1, True), probed.stdout
+
+    scale(shutil.copytree(exported("marian-mini") / "onnx", tmp_path / "onnx") / "decoder.onnx", "logits", 1.001)
+    write_project(tmp_path, model="model", trust_remote_code=True, onnx="onnx", pipelines=["onnx"])
+    status, output = finish(start(tmp_path, "--update", env=environment))
+    assert (status, "noise cannot be measured" in output) == (2, True), output

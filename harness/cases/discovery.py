@@ -8,6 +8,7 @@ from harness.cases.files import is_clip, list_folder
 from harness.cases.kaldi import is_kaldi_file
 from harness.cases.librispeech import is_transcript
 from harness.errors import CannotCheckError
+from harness.wording import names
 
 _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
 # In order of preference: the first two are held out from training.
@@ -26,8 +27,8 @@ def find_manifests(folder: Path, ancestors: frozenset[Path] = frozenset()) -> li
         manifests = _likeliest([manifest for found in below for manifest in found])
     one_corpus = all(map(is_transcript, manifests)) or all(map(_is_common_voice, manifests))
     if len(manifests) > 1 and not one_corpus:
-        names = ", ".join(str(manifest.relative_to(folder)) for manifest in manifests[:10])
-        raise CannotCheckError(f"{folder} holds several manifests: {names}. Name the one to use.")
+        listed = names([str(manifest.relative_to(folder)) for manifest in manifests], 10)
+        raise CannotCheckError(f"{folder} holds several manifests: {listed}. Name the one to use.")
     return manifests
 
 

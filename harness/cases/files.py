@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.cases import limits
 from harness.cases.case import CaseKind
 from harness.errors import CannotCheckError
-from harness.files import is_lfs_pointer
+from harness.files import is_lfs_pointer, typed_path
 
 # The second row cannot be decoded. Such files count as clips so that they are refused, not passed over.
 _AUDIO_SUFFIXES = {
@@ -83,7 +83,7 @@ class FileFinder:
 
     def find(self, name: str) -> Path:
         """The file, or where it was first looked for."""
-        relative = os.path.expanduser(name.replace("\\", "/"))  # noqa: PTH111 (`Path` raises on "~1.wav")
+        relative = typed_path(name)
         for respell in (False, True):
             for root in self._roots:
                 path = self._as_on_disk(root / relative) if respell else root / relative

@@ -122,6 +122,9 @@ class _RowReader:
         if isinstance(value, bool | list | dict):
             self._problems.add(row.origin, f'"{name}" is not text. Write it as one string.')
             return None
+        if isinstance(value, str) and re.search(r"[\ud800-\udfff]", value):
+            self._problems.add(row.origin, f'"{name}" holds half of a \\u escape pair, which is not text. Remove it.')
+            return None
         return None if value is None else str(value).strip()
 
     def _seconds(self, row: Row, names: Sequence[str]) -> float | None:

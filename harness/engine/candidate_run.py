@@ -79,9 +79,10 @@ class CandidateRun:
 
     def explain(self, cases: list[str]) -> None:
         # The failure stands without its explanation.
-        with suppress(BuildError):
+        with suppress(BuildError, CannotCheckError):
             self._locate(cases)
-            if cases and (self.spec.graph_files or self.spec.builds_export):
+        if cases and (self.spec.graph_files or self.spec.builds_export):
+            with suppress(BuildError, CannotCheckError):
                 self._lint()
 
     def _locate(self, cases: list[str]) -> None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from harness.engine.cache import open_cache
 from harness.engine.machine import shared_software
 from harness.engine.shard import Shard, run_shard
-from harness.errors import CannotCheckError
+from harness.errors import CannotCheckError, explain
 from harness.progress import Progress
 from harness.trace import Evidence
 
@@ -28,8 +28,13 @@ def _run_remotely(shard: Shard, software: dict[str, str], reuse: bool, workers: 
     _require_same(software)
     # Dask's nanny may start its worker as a daemon, which could not start the processes that hold the models.
     multiprocessing.current_process().daemon = False
-    with open_cache(reuse) as cache:
-        return run_shard(shard, cache, workers or 1, lambda *_: None)
+    try:
+        with open_cache(reuse) as cache:
+            return run_shard(shard, cache, workers or 1, lambda *_: None)
+    except (OSError, ValueError) as error:
+        raise CannotCheckError(
+            f"on a worker: {explain(error)}. Workers need the same files at the same paths."
+        ) from None
 
 
 def run_on_cluster(

@@ -34,5 +34,5 @@ class Keys:
             return None
         artefacts = self._plan.artefacts
         files = artefacts.get(spec.name), artefacts.get("merged") if spec.checkpoint else None
-        how = spec.kind, spec.builds_export, spec.providers, spec.limits.is_reduced
+        how = spec.kind, spec.builds_export, spec.providers, spec.limits.precision
         return key(what, self._reference, files, how, item and self.reference("", item))

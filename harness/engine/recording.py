@@ -14,6 +14,7 @@ from harness.judge.recording import is_recordable
 from harness.judge.scoring import Scorer
 from harness.judge.suite import regression
 from harness.results import Finding, Golden, Results, SuiteResult
+from harness.wording import names
 
 _SHOWN_CHANGES = 20
 
@@ -53,7 +54,7 @@ def _refusal(
     if changed := suite_changes(heading(suite, result.artefacts), result.golden):
         return f"the run was made with another {', '.join(changed)} than the suite has now. Run it again."
     if changed := _other_inputs(cases, result.golden):
-        return f"the run was made with other clips than the suite has now ({', '.join(changed[:8])}). Run it again."
+        return f"the run was made with other clips than the suite has now ({names(changed, 8)}). Run it again."
     # Against the golden as it is now: the run may have had another, or none.
     old = read_golden(file) if file and not accept_regression else None
     if old and (found := regression(Scorer(cases, suite.normaliser), old, result.golden, suite.allow_ties)):

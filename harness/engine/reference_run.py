@@ -80,5 +80,13 @@ class ReferenceRun:
         keys = {name: self._key("noise", name) for name in names}
         known, missing = self._memo.recall(Noise, keys)
         jobs = {name: Job(keys[name], partial(self._tasks.noise, at)) for name, at in self.passes(missing).items()}
-        known |= finished(Noise, self._shop.compute("measuring noise", jobs))
+        results = self._shop.compute("measuring noise", jobs)
+        for name, result in results.items():
+            # Without its noise, a correct candidate would be held to the floor.
+            if isinstance(result, Crash):
+                raise CannotCheckError(
+                    f"the reference's noise cannot be measured on {name}: {result.message}. "
+                    "Run again with fewer --workers, or set `tolerance`."
+                )
+        known |= finished(Noise, results)
         return {name: noise.value for name, noise in known.items()}

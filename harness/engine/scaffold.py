@@ -14,7 +14,7 @@ from harness.engine.outline import Outline, outline
 from harness.engine.plan import demands_of, settings_of
 from harness.engine.workers import Workers
 from harness.errors import CannotCheckError
-from harness.files import relative, write_atomically
+from harness.files import relative, typed_path, write_atomically
 from harness.trace import Crash
 
 _PATH_KEYS = ("model", "clips", "adapter", "merged", "onnx")
@@ -28,8 +28,10 @@ def add_suite(file: Path, flags: dict[str, Any], name: str | None) -> tuple[str,
     found = outline(config, name)
     _vet(config, name, found)
 
-    paths = {key: Path(flags[key]) for key in _PATH_KEYS if key in flags}
-    table = flags | {key: relative(p, file.parent) for key, p in paths.items() if p.exists() and not p.is_absolute()}
+    table = dict(flags)
+    for key in set(_PATH_KEYS) & set(flags):
+        if not (typed_path(flags[key]).is_absolute() or sources.is_hub_id(key, flags[key], config.root)):
+            table[key] = relative(typed_path(flags[key]), file.parent)
     table |= config.suites[name].model_dump(include={"pipelines", "providers"}, exclude_none=True)
     before = file.read_bytes() + b"\n" if file.exists() else b"# Paths are relative to this file.\n"
     write_atomically(file, before + tomli_w.dumps({"suites": {name: table}}).encode())

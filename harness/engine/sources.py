@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from harness.errors import CannotCheckError
-from harness.files import is_lfs_pointer, read_json
+from harness.files import is_lfs_pointer, read_json, typed_path
 from harness.graphs.discovery import choose_graphs, find_graphs
 from harness.wording import names
 
@@ -16,12 +16,17 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def local(name: str, root: Path) -> Path:
-    return root / Path(name.replace("\\", "/")).expanduser()
+    return root / typed_path(name)
+
+
+def is_hub_id(key: str, name: str, root: Path) -> bool:
+    # `dist/onnx` beside an existing `dist` is a path, and not something to ask the hub for.
+    is_in_a_folder = "/" in name and local(name, root).parent.is_dir() and key != "model"
+    return bool(_HUB_ID.fullmatch(name)) and not (is_in_a_folder or local(name, root).exists())
 
 
 def _download(key: str, name: str, root: Path, revision: str | None, patterns: list[str]) -> Path:
-    # `dist/onnx` beside an existing `dist` is a mistyped path, and not something to ask the hub for.
-    if not _HUB_ID.fullmatch(name) or ("/" in name and local(name, root).parent.is_dir() and key != "model"):
+    if not is_hub_id(key, name, root):
         raise CannotCheckError(f"{key}: {local(name, root)} does not exist.")
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars

@@ -80,7 +80,7 @@ class Tasks:
         return Record()
 
     def merge(self, weights_name: str, save_to: Path | None) -> Record:
-        from harness.pipelines.native import merged_weights
+        from harness.pipelines.merging import merged_weights
 
         self._store(weights_name, merged_weights(self.reference, save_to))
         return Record()

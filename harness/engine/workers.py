@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 from harness import whereabouts
 from harness.engine.worker_process import current_environment, set_up, start_importing
-from harness.errors import CannotCheckError, describe
+from harness.errors import CannotCheckError
 from harness.trace import Crash
 
 T = TypeVar("T")
@@ -90,8 +90,7 @@ def _guarded(job: Callable[[], T], cell: int) -> T | Crash:
     except CannotCheckError:
         raise
     except (Exception, SystemExit) as error:
-        stage, step = whereabouts.read()
-        return Crash(message=describe(error), stage=stage, step=step)
+        return Crash.of(error)
 
 
 def _outcome(future: "Future[T | Crash]", cell: whereabouts.Cell, timeout: float | None) -> T | Crash:

@@ -20,6 +20,7 @@ class GraniteSpeech(SpeechLlmFamily):
     )
     default_prompt: ClassVar[str] = "can you transcribe the speech into a written format?"
     extractor_attribute: ClassVar[str] = "audio_processor"
+    settings_of_the_adapter: ClassVar[tuple[str, ...]] = ("has_lora_adapter",)
 
     @cached_property
     def extractor(self) -> Any:

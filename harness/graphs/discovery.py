@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from harness.errors import CannotCheckError
+from harness.graphs.cache_names import PAST
 from harness.specs import GraphFile
 from harness.wording import names
 
@@ -20,7 +21,7 @@ _TAG = re.compile(
 )
 _PLAIN = "fp32"
 _PLACES = ("*.onnx", "onnx/*.onnx", "*/model.onnx")
-_PAST = ("past_key_values.", "in_n_layer_self_")
+_CACHE_INPUTS = (PAST, "in_n_layer_self_")
 
 
 def find_graphs(folder: Path, variant: str | None) -> list[Path]:
@@ -82,7 +83,7 @@ def without_other_variants(files: Sequence[GraphFile], variant: str | None) -> l
 def role_of(inputs: Collection[str], outputs: Collection[str], label: str) -> Role:
     if "use_cache_branch" in inputs:
         return "decoder_merged"
-    if any(name.startswith(_PAST) for name in inputs):
+    if any(name.startswith(_CACHE_INPUTS) for name in inputs):
         return "decoder_with_past"
     if {*HIDDEN_NAMES, "inputs_embeds"} & set(inputs):
         return "decoder"

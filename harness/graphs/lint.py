@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 
 from harness.arrays import Array, fingerprint, rounded_to
+from harness.graphs.cache_names import PAST, is_cross
 from harness.graphs.discovery import role_of
 from harness.graphs.signature import load_structure, walk
 from harness.results import Stage
@@ -63,10 +64,10 @@ def _reduced_precision(nodes: list[onnx.NodeProto], tensors: list[onnx.TensorPro
 
 
 def _frozen_axes(file: GraphFile) -> list[str]:
-    has_past = any(name.startswith("past_key_values") for name in file.inputs)
+    has_past = any(name.startswith(PAST) for name in file.inputs)
     frozen = []
     for name, spec in file.inputs.items():
-        is_own_cache = name.startswith("past_key_values") and ".encoder." not in name
+        is_own_cache = name.startswith(PAST) and not is_cross(name)
         axis = 2 if is_own_cache else 1 if name in _SEQUENCES else None
         size = spec.shape[axis] if axis and spec.shape and len(spec.shape) > axis else None
         if size and not (size == 1 and axis == 1 and has_past):

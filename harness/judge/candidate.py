@@ -7,6 +7,7 @@ from harness.criteria import budget
 from harness.judge.case import drowning_noise, symptom_of
 from harness.judge.causes import Locator, stage_error
 from harness.judge.findings import Gathering
+from harness.judge.follow_up import measured_clips, worst_clip
 from harness.judge.symptoms.case_run import CaseRun
 from harness.judge.symptoms.symptom import Symptom
 from harness.results import NATIVE, CaseResult, Finding, PipelineResult
@@ -89,13 +90,13 @@ class CandidateJudge:
 
     def _overspent(self, result: PipelineResult, symptoms: dict[str, Symptom]) -> dict[str, Symptom]:
         precision = self._spec.limits.precision
-        clips = {case: trace for case, trace in sorted(self._run.traces.items()) if not is_probe(case) and trace.errors}
+        clips = measured_clips(self._run.traces)
         result.measures = {name: _short(value) for name, value in budget.measures(list(clips.values())).items()}
         # A crash, a NaN or a miswired cache overspends too, and is the better explanation.
         explained = any(not is_probe(case) and (s.is_numeric or s.step is not None) for case, s in symptoms.items())
         if explained or not (over := budget.overspent(list(clips.values()), precision)):
             return {}
-        worst = max(clips, key=lambda case: budget.mean_kl([clips[case]]))
+        worst = worst_clip(clips)
         advice = "Quantise fewer layers, or with smaller blocks."
         symptom = Symptom(
             self._locator.stage(worst), f"it is over the budget for {precision}", over, advice=advice, is_numeric=True

@@ -132,11 +132,11 @@ class Locator:
 
     def advice(self, stage: Stage, trace: Trace) -> str:
         if stage == "features":
-            is_audio = self._evidence.reference.sample_rate
-            return f"Look at its {'preprocessor config' if is_audio else 'tokenizer, and the prefix it is given'}."
+            is_text = self._evidence.reference.takes_text
+            return f"Look at its {'tokenizer, and the prefix it is given' if is_text else 'preprocessor config'}."
         if self.keeps_state:
             return KEEPS_STATE
         if self._spec.kind == "checkpoint":
             return "Its weights are right: look at its config.json."
-        graphs = ((trace.windows[-1].source if trace.windows else None) or "the decoder").split(" and ")
+        graphs = (trace.windows and trace.windows[-1].graphs) or ["the decoder"]
         return _USUAL_CAUSES.get(stage, "").format(first=graphs[0], later=graphs[-1])

@@ -39,7 +39,7 @@ class Gathering:
 
     def _root(self, symptom: Symptom) -> Stage:
         if symptom.stage == "features" or not symptom.is_numeric:
-            is_vocabulary = "text" in self._differences and not self._evidence.reference.sample_rate
+            is_vocabulary = "text" in self._differences and self._evidence.reference.takes_text
             return "text" if symptom.stage == "features" and is_vocabulary else symptom.stage
         if "weights" in self._differences:
             return "weights"

@@ -1,7 +1,7 @@
 """Which cases deserve a closer look. Cases that fail alike are located once."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from harness.cases.case import is_probe
 from harness.criteria.budget import mean_kl, overspent
@@ -20,7 +20,9 @@ def cases_to_measure(evidence: Evidence, candidates: Sequence[CandidateSpec]) ->
         if spec.limits.measures_tolerance:
             errors = {case: trace.error for case, trace in evidence.pipelines[spec.name].traces.items()}
             cases |= {case for case, error in errors.items() if FLOOR < error <= CEILING}
-            cases |= set(sorted(case for case, error in errors.items() if error > CEILING)[:2])
+            far_off = sorted(case for case, error in errors.items() if error > CEILING)
+            # Such a clip fails whatever its noise, and two tell whose fault it is. Noise can excuse a probe.
+            cases |= set(far_off if all(map(is_probe, far_off)) else far_off[:2])
     return sorted(cases)
 
 
@@ -42,7 +44,16 @@ def cases_to_locate(evidence: Evidence, spec: CandidateSpec) -> list[str]:
     for case in sorted(traces, key=lambda case: (len(traces[case].errors) <= _QUICK_STEPS, traces[case].error, case)):
         if how := manner(evidence, spec, case, traces[case]):
             worst[how] = case
-    clips = {case: trace for case, trace in sorted(traces.items()) if not is_probe(case)}
+    clips = measured_clips(traces)
     if spec.limits.is_reduced and overspent(list(clips.values()), spec.limits.precision):
-        return sorted({*worst.values(), max(clips, key=lambda case: mean_kl([clips[case]]))})
+        return sorted({*worst.values(), worst_clip(clips)})
     return sorted(worst.values())
+
+
+def measured_clips(traces: Mapping[str, Trace]) -> dict[str, Trace]:
+    """Those that a budget is about."""
+    return {case: trace for case, trace in sorted(traces.items()) if not is_probe(case) and trace.errors}
+
+
+def worst_clip(clips: Mapping[str, Trace]) -> str:
+    return max(clips, key=lambda case: mean_kl([clips[case]]))

@@ -7,7 +7,7 @@ from harness.judge.scoring import Counts, Scorer
 from harness.judge.symptoms.symptom import ACCEPT_TIES
 from harness.results import NATIVE, Finding, Golden, GoldenCase, WordErrors
 from harness.trace import Trace
-from harness.wording import side_by_side
+from harness.wording import names, side_by_side
 
 DIGEST_LENGTH = 16
 UPDATE = "`equiv check --update` or `pytest -m equivalence --equiv-update`"
@@ -116,6 +116,6 @@ def golden_findings(
         lines = ["a tie that the golden records has flipped", *changes[ties[0]][1:], ACCEPT_TIES]
         findings.append(finding(lines, ties, tie=True))
     if gone := sorted(set(old.cases) - all_cases):
-        headline = f"the suite no longer has {len(gone)} of the golden's cases: {', '.join(gone[:8])}"
+        headline = f"the suite no longer has {len(gone)} of the golden's cases: {names(gone, 8)}"
         findings.append(finding([headline, f"Put them back, or record without them with {UPDATE}."], gone))
     return findings, {case: "\n".join(changes[case]) for case in (others if allow_ties else moved)}

@@ -9,6 +9,7 @@ from harness.judge.scoring import Counts, Scorer, over_limit
 from harness.results import NATIVE, CaseInfo, Finding, Golden, Normaliser, PipelineResult, SuiteResult, Verdict
 from harness.specs import CandidateSpec, Limits
 from harness.trace import Evidence
+from harness.wording import names
 
 REGRESSION = "WER has risen since the golden was recorded"
 
@@ -172,6 +173,16 @@ class SuiteJudge:
             errors += [f"{name}: {run.error}"] if run.error else []
         result.error = "\n".join(errors) or None
         result.verdict = worst([pipeline.verdict for pipeline in result.pipelines.values()])
+        self._list_omissions(result)
+
+    def _list_omissions(self, result: SuiteResult) -> None:
+        rejected = [case for case in self._order if self._native[case].not_applicable]
+        if rejected:
+            result.not_checked.append(f"{names(rejected)}, which native rejects")
+        for pipeline in result.pipelines.values():
+            skipped = [case for case, one in pipeline.cases.items() if one.status == "not applicable"]
+            if own := [case for case in skipped if case not in rejected]:
+                pipeline.not_checked = [*pipeline.not_checked, names(own)]
         if not self._brief.has_golden_file:
             result.not_checked.append("golden")
         if unscored := sum(case.reference_text is None for case in self._cases):

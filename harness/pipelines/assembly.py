@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import chdir
 
 from harness.errors import CannotCheckError
+from harness.graphs.cache_names import PRESENT
 from harness.graphs.discovery import Role, assign_roles, role_of
 from harness.graphs.feeding import Chain, Port
 from harness.graphs.layouts.choice import DECODERS, Ports, layout_error
@@ -41,7 +42,7 @@ def _decoder_role(chain: Chain) -> Role:
 def _beside_decoder(ports: Ports, role: Role, chain: Chain) -> Ports:
     """The graphs that stay. A complete decoder would run beside the user's, so at most its other half does."""
     kept = {name: port for name, port in ports.items() if name not in (*DECODERS, "whole")}
-    gives_cache = any(name.startswith(("present.", "out_")) for name in chain.output_names)
+    gives_cache = any(name.startswith((PRESENT, "out_")) for name in chain.output_names)
     other: Role = "decoder_with_past" if role == "decoder" else "decoder"
     if role != "decoder_merged" and gives_cache and (half := ports.get(other) or ports.get("decoder_merged")):
         kept[other] = half

@@ -10,7 +10,7 @@ import numpy as np
 from harness import whereabouts
 from harness.arrays import Tensors, relative_error
 from harness.cases.item import Item
-from harness.errors import CannotCheckError, describe
+from harness.errors import CannotCheckError
 from harness.families import open_family
 from harness.pipelines.config_changes import config_changes
 from harness.pipelines.own_files import read_own_files
@@ -42,7 +42,7 @@ class ModelCandidate(ABC):
         self._given_encoder = False
 
     @abstractmethod
-    def window(self, window: Window, features: Tensors, reference: Pass, item: Item, free: bool) -> Window:
+    def run_pass(self, window: Window, features: Tensors, reference: Pass, item: Item, free: bool) -> Window:
         """Fills in the numbers along the reference's path and, if `free`, the candidate's own transcript."""
 
     def profile(self, tensors: Tensors) -> CandidateProfile:
@@ -63,7 +63,7 @@ class ModelCandidate(ABC):
             profile.differences["features"] = split
         borrowed = {
             "preprocessor": family.takes == "audio" and not own.extractor,
-            "generation config": not (family.is_single_pass or own.generation or own.prompt_ids),
+            "generation config": not (family.is_single_pass or own.generation or own.stated.prompt_ids),
             "tokenizer": not own.tokenizer,
         }
         profile.not_checked = [f"{name}, borrowed from the reference" for name, lacks in borrowed.items() if lacks]
@@ -127,7 +127,7 @@ class ModelCandidate(ABC):
                 whereabouts.enter("features")
                 apart = _features_error(features, reference.features)
                 trace.windows.append(Window(prompt=reference.prompt, stage_errors={"features": apart}))
-                trace.windows[-1] = self.window(trace.windows[-1], features, reference, item, free)
+                trace.windows[-1] = self.run_pass(trace.windows[-1], features, reference, item, free)
         except NotApplicableError as reason:
             return Trace(not_applicable=str(reason))
         except CannotCheckError:
@@ -137,5 +137,4 @@ class ModelCandidate(ABC):
         return trace
 
     def crash(self, error: Exception) -> Crash:
-        stage, step = whereabouts.read()
-        return Crash(message=describe(error), stage=stage, step=step)
+        return Crash.of(error)

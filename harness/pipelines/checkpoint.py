@@ -11,13 +11,14 @@ from harness.cases.item import Item
 from harness.criteria.tolerance import CEILING
 from harness.decoding import loop
 from harness.families.kinds.family import Model
-from harness.graphs.protocol import HIDDEN, WAVEFORM
+from harness.graphs.protocol import HIDDEN
 from harness.pipelines import weights
 from harness.pipelines.candidate import ModelCandidate
 from harness.pipelines.comparison import compare_logits, divergence, transcribe
 from harness.pipelines.config_changes import config_changes
 from harness.pipelines.loading import load_checkpoint
 from harness.pipelines.passes import Pass
+from harness.pipelines.shared_encoder import encoder_digest
 from harness.pipelines.soundness import reads_any
 from harness.trace import CandidateProfile, Window
 
@@ -36,7 +37,7 @@ class Checkpoint(ModelCandidate):
     @cached_property
     def shares_encoder(self) -> bool:
         digest = self.reference_profile.encoder_digest
-        return bool(digest) and digest == weights.encoder_digest(self.model, self.family.encoder_modules(self.model))
+        return bool(digest) and digest == encoder_digest(self.family, self.model)
 
     def profile(self, tensors: Tensors) -> CandidateProfile:
         profile = super().profile(tensors)
@@ -45,7 +46,9 @@ class Checkpoint(ModelCandidate):
             tensors = {key: sketch for key, sketch in tensors.items() if key.partition("/")[2] not in missing}
         if difference := weights.weights_difference(model, missing, tensors, self.spec.limits.precision):
             profile.differences["weights"] = difference
-        changes = config_changes("config.json", model.config, self.reference_family.config)
+        changes = config_changes(
+            "config.json", model.config, self.reference_family.config, self.family.settings_of_the_adapter
+        )
         profile.hints |= {"weights": changes, "encoder": changes, "prefill": changes}
         assert self.spec.checkpoint
         if (self.spec.checkpoint / "adapter_config.json").exists():
@@ -57,7 +60,7 @@ class Checkpoint(ModelCandidate):
         features = family.features([np.ones(family.sample_rate, np.float32) if family.takes == "audio" else "a"])
         return family.force(self.model, features, family.prompt(None), [0]).logits
 
-    def window(self, window: Window, features: Tensors, reference: Pass, item: Item, free: bool) -> Window:
+    def run_pass(self, window: Window, features: Tensors, reference: Pass, item: Item, free: bool) -> Window:
         model, family = self.model, self.family
         expected = reference.encoded.get(HIDDEN)
         shared = expected if self._given_encoder or (features is reference.features and self.shares_encoder) else None
@@ -76,9 +79,7 @@ class Checkpoint(ModelCandidate):
             return logits
 
         if path is None or family.prompt(item.case.language, after) != reference.prompt:
-            # A speech LLM's features hold its prompt, which must be its own.
-            own = family.features(list(features[WAVEFORM])) if WAVEFORM in features else features
-            generated = family.generate(model, own, item.case.language)
+            generated = family.generate(model, family.with_own_prompt(features), item.case.language)
             window.prompt, path = generated.prompt, generated.path
         transcribe(window, family, path)
         margin = float("inf")

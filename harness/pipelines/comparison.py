@@ -7,16 +7,13 @@ import numpy as np
 
 from harness.arrays import Array, absolute_error, log_softmax, relative_error, scale_between
 from harness.criteria.tolerance import FLOOR
+from harness.errors import ShapeError
 from harness.families.kinds.family import Family
 from harness.pipelines.passes import Pass
 from harness.results import Choice, Divergence
 from harness.trace import TIE_BAND, Tie, Window
 
 _PATTERN_STEPS = 8
-
-
-class ShapeError(Exception):
-    pass
 
 
 def step_errors(actual: Array, expected: Array) -> list[float]:

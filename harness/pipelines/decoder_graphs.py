@@ -1,6 +1,5 @@
 """Our decode loop over a candidate's graphs."""
 
-from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -12,13 +11,14 @@ from harness.criteria import budget
 from harness.graphs.layouts.choice import drivers_for
 from harness.graphs.layouts.driver import Driver
 from harness.graphs.protocol import HIDDEN
-from harness.pipelines import weights
 from harness.pipelines.candidate import NotApplicableError
 from harness.pipelines.comparison import compare_logits, divergence, step_errors, transcribe
+from harness.pipelines.embedding import EMBED, compare_embedding
 from harness.pipelines.graphs import NO_BATCH, Graphs
 from harness.pipelines.passes import Pass
 from harness.pipelines.session import Session
-from harness.trace import CandidateProfile, Trace, Window
+from harness.pipelines.twin_decoders import worst_of
+from harness.trace import CandidateProfile, Window
 
 # An uncached pass rounds all positions on one scale, and so more coarsely than a cached step does.
 _DYNAMIC_SCALES = 4
@@ -32,16 +32,14 @@ class DecoderGraphs(Graphs):
     def profile(self, tensors: Tensors) -> CandidateProfile:
         profile = super().profile(tensors)
         driver = self.drivers[0]
-        if driver.embed and weights.EMBED in tensors:
-            expected = tensors[weights.EMBED]
+        if driver.embed and EMBED in tensors:
             whereabouts.enter("embed")
-            # An export may leave out rows that are never looked up, such as the audio token's.
-            with suppress(Exception):
-                actual = weights.sketch_embedding(driver.embedded, expected.shape[1])
-                weights.compare_embedding(profile, actual, expected, self.spec.limits.precision)
+            compare_embedding(
+                profile, driver.embedded, tensors[EMBED], self.reference_family, self.spec.limits.precision
+            )
         return profile
 
-    def window(self, window: Window, features: Tensors, reference: Pass, item: Item, free: bool) -> Window:
+    def run_pass(self, window: Window, features: Tensors, reference: Pass, item: Item, free: bool) -> Window:
         drivers = [driver for driver in self.drivers if reference.rows == 1 or driver.takes_batch(features)]
         if not drivers:
             raise NotApplicableError(NO_BATCH)
@@ -59,19 +57,12 @@ class DecoderGraphs(Graphs):
         results = []
         for driver in drivers:
             session = Session(driver, self.family, features, encoded[driver.encoder])
-            result = window.model_copy(update={"source": driver.label})
+            result = window.model_copy(update={"graphs": driver.labels})
             logits = self._decode(result, session, reference, item.case.language, free)
             if self.is_reduced and driver.has_cache:
                 self._check_cache(result, session, reference, logits)
             results.append(result)
-        return max(results, key=lambda one: (self._is_broken(one), max(one.errors)))
-
-    def _is_broken(self, window: Window) -> bool:
-        """Of a folder's two decoders, the broken one need not have the larger error."""
-        if not self.is_reduced:
-            return window.divergence is not None
-        trace = Trace(windows=[window])
-        return budget.miswired_step(trace, budget.cache_tolerance([trace], self.spec.limits.precision)) is not None
+        return worst_of(results, len(reference.path), self.spec.limits)
 
     def _encode(self, driver: Driver, features: Tensors, reference: Pass) -> Tensors:
         if self._given_encoder:

@@ -13,7 +13,7 @@ from harness.trace import Window
 
 
 class FrameGraph(Graphs):
-    def window(self, window: Window, features: Tensors, reference: Pass, item: Item, free: bool) -> Window:
+    def run_pass(self, window: Window, features: Tensors, reference: Pass, item: Item, free: bool) -> Window:
         frames = frames_for(self.ports)
         if reference.rows > 1 and not encodes_batch(frames.graph, features):
             raise NotApplicableError(NO_BATCH)
@@ -21,7 +21,6 @@ class FrameGraph(Graphs):
         logits = frames.scores(features)
         if frames.gives_log_probabilities and logits.shape == reference.logits.shape:
             logits = logits + (reference.logits - log_softmax(reference.logits))
-        window.source = frames.graph.label
         compare_logits(window, logits, reference, self.is_reduced)
         if free:
             path = logits[0].argmax(-1).tolist()

@@ -36,7 +36,7 @@ def top_labels(outputs: Tensors) -> Window:
     """Of each output that is one row of scores."""
     rows = [row for out in outputs.values() if out.dtype.kind == "f" and (row := out.squeeze()).ndim == 1]
     labels = [int(row.argmax()) for row in rows if len(row)]
-    return Window(tokens=labels, text=" ".join(map(label, labels)), source=", ".join(outputs))
+    return Window(tokens=labels, text=" ".join(map(label, labels)), outputs=list(outputs))
 
 
 def jittered(feed: Tensors, seed: int) -> Tensors:

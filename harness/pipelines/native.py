@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,16 @@ from harness.cases.case import Case
 from harness.cases.item import Item
 from harness.cases.probes import audio_probes, render, text_probes
 from harness.errors import CannotCheckError, describe
-from harness.families import has_graphs, open_family
+from harness.families import has_graphs
 from harness.families.kinds.family import Model, Output, to_array
 from harness.graphs.protocol import HIDDEN
-from harness.pipelines import soundness, weights
+from harness.pipelines import soundness
 from harness.pipelines.comparison import near_ties, transcribe
-from harness.pipelines.loading import attach, load_base, merge, save
+from harness.pipelines.embedding import EMBED, sketch_embedding
+from harness.pipelines.loading import attach, load_base
 from harness.pipelines.noise import measure_noise
 from harness.pipelines.passes import Pass
+from harness.pipelines.shared_encoder import encoder_digest
 from harness.pipelines.vetting import vetted_family
 from harness.specs import ReferenceSpec
 from harness.trace import Crash, Probe, ReferenceProfile, Signal, Trace, Window
@@ -74,7 +75,7 @@ class Native:
             if not all(np.isfinite(one.logits).all() for one in passes):
                 raise FloatingPointError("the logits hold NaN or infinity")
         except Exception as error:
-            if item.probe:
+            if item.probe and not _is_out_of_memory(error):
                 return Trace(not_applicable=f"native rejects this input: {describe(error)}"), []
             if isinstance(error, CannotCheckError):
                 raise CannotCheckError(f"{item.case.origin}: {error}") from None
@@ -102,20 +103,19 @@ class Native:
         profile = ReferenceProfile(
             conduct=family.conduct(),
             notes=family.notes(),
+            takes_text=family.takes == "text",
             sample_rate=family.sample_rate,
             window=family.window,
             is_single_pass=family.is_single_pass,
         )
         profile.problems = self._problems(source, seed.language)
         profile.probes = self._probes(source, seed.language)
-        profile.encoder_digest = weights.encoder_digest(self.model, family.encoder_modules(self.model))
+        profile.encoder_digest = encoder_digest(family, self.model)
         table: Any = family.embedding(self.model) if has_graphs(family.folder) else None
         if table is None:
             return profile, {}
         device, size = self.model.device, len(table.weight)
-        return profile, {
-            weights.EMBED: weights.sketch_embedding(lambda ids: to_array(table(torch.tensor(ids, device=device))), size)
-        }
+        return profile, {EMBED: sketch_embedding(lambda ids: to_array(table(torch.tensor(ids, device=device))), size)}
 
     def _problems(self, seed: Source, language: str | None) -> list[str]:
         model, adapter = self.model, self.spec.adapter
@@ -159,21 +159,11 @@ class Native:
         return audio_probes(family.sample_rate, shortest, family.window, family.boundaries(), detects)
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    """That says nothing of the input. On a CPU, torch raises a plain RuntimeError."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
 def _pass(features: Tensors, output: Output) -> Pass:
     encoded = {} if output.encoded is None else {HIDDEN: output.encoded}
     return Pass(features, encoded, output.logits, output.prompt, output.path)
-
-
-def merged_weights(spec: ReferenceSpec, save_to: Path | None) -> Tensors:
-    """Sketches of the weights before and after merging. The merged model is saved if a folder is given."""
-    family = open_family(spec.model, spec.settings)
-    model, missing = load_base(family)
-    sketches = weights.sketch_weights(model, "base/", missing)
-    if spec.adapter:
-        attach(model, spec.adapter)
-        merge(model)
-        family.after_merge(model)
-    if save_to:
-        save(model, save_to)
-    sketches |= weights.sketch_weights(model, "merged/", missing)
-    return sketches | {weights.FINGERPRINTS: weights.fingerprints(model)}

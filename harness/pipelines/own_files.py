@@ -12,8 +12,6 @@ _VOCABULARIES = ("vocab.json", "vocab.txt", "spiece.model", "source.spm", "token
 
 
 def read_own_files(spec: CandidateSpec) -> OwnFiles:
-    if not spec.folder:
-        return OwnFiles()
     files = {file.name: file for folder in reversed(spec.config_folders) for file in folder.iterdir()}
 
     def folder_with(*names: str) -> Path | None:
@@ -22,7 +20,6 @@ def read_own_files(spec: CandidateSpec) -> OwnFiles:
     def table(name: str) -> dict[str, Any]:
         return read_json(files[name]) if name in files else {}
 
-    stated = stated_by(spec.graph_files, files)
     has_tokenizer = folder_with("tokenizer.json") or (
         folder_with(*_VOCABULARIES) and folder_with("tokenizer_config.json")
     )
@@ -33,14 +30,6 @@ def read_own_files(spec: CandidateSpec) -> OwnFiles:
         extractor=folder_with("preprocessor_config.json", "processor_config.json"),
         generation=folder_with("generation_config.json"),
         chat_template=template if isinstance(template, str) else None,
-        rules=stated.rules,
-        prompt_ids=stated.prompt_ids,
         turns={key: text for key, text in table(EXPORT_SETTINGS).items() if key in ("system", "prompt")},
-        vocabularies=_by_id(table("vocab.json")) | stated.vocabularies,
-        normalises_waveform=stated.normalises_waveform,
+        stated=stated_by(spec.graph_files, files),
     )
-
-
-def _by_id(ids: dict[str, Any]) -> dict[str, dict[int, str]]:
-    is_flat = ids and all(isinstance(number, int) for number in ids.values())
-    return {"vocab.json": {number: token for token, number in ids.items()}} if is_flat else {}

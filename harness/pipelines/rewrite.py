@@ -59,17 +59,17 @@ class Rewrite:
         window = top_labels(outputs)
         window.errors = [scaled_error(output, expected[name]) for name, output in outputs.items()]
         for step, (name, output) in enumerate(outputs.items()):
-            ours, theirs = expected[name].squeeze(), output.squeeze()
-            is_scores = ours.ndim == 1 and ours.dtype.kind == "f" and ours.shape == theirs.shape
-            if is_scores and ours.argmax() != theirs.argmax() and not window.divergence:
-                native, candidate = (best_choices(row, label) for row in (ours, theirs))
-                gap = float(ours.max() - ours[theirs.argmax()])
+            original, rewritten = expected[name].squeeze(), output.squeeze()
+            is_scores = original.ndim == 1 and original.dtype.kind == "f" and original.shape == rewritten.shape
+            if is_scores and original.argmax() != rewritten.argmax() and not window.divergence:
+                native, candidate = (best_choices(row, label) for row in (original, rewritten))
+                gap = float(original.max() - original[rewritten.argmax()])
                 window.divergence = Divergence(step=step, after="", native=native, candidate=candidate, gap=gap)
             if self._is_reduced and is_scores:
-                are_shares = ours.min() >= 0 and ours.max() <= 1
-                rows = [np.log(np.maximum(row, 1e-9)) if are_shares else row for row in (theirs, ours)]
+                are_shares = original.min() >= 0 and original.max() <= 1
+                rows = [np.log(np.maximum(row, 1e-9)) if are_shares else row for row in (rewritten, original)]
                 window.kl += step_kl(*(row.astype(np.float32)[None, None] for row in rows))
-                window.agreed += int(ours.argmax() == theirs.argmax())
+                window.agreed += int(original.argmax() == rewritten.argmax())
             elif self._is_reduced:
                 # About the KL divergence that an error of this size gives in logits.
                 window.kl.append(window.errors[step] ** 2 / 8)
@@ -78,15 +78,15 @@ class Rewrite:
 
     def locate(self, item: Item, passes: list[Pass]) -> Location:
         original, rewritten = (load_structure(file.path) for file in (self._original, self._file))
-        theirs = {name for node in rewritten.graph.node for name in node.output}
-        makers = {name: node for node in original.graph.node for name in node.output if name and name in theirs}
-        ours_run, theirs_run = (
+        kept = {name for node in rewritten.graph.node for name in node.output}
+        makers = {name: node for node in original.graph.node for name in node.output if name and name in kept}
+        run_original, run_rewritten = (
             _Exposed(model, file, list(makers), self._threads)
             for model, file in ((original, self._original), (rewritten, self._file))
         )
         for one in passes:
-            expected, actual = ours_run(one.features), theirs_run(pair(one.features, list(self._file.inputs)))
-            draws = [ours_run(jittered(one.features, seed)) for seed in NOISE_SEEDS]
+            expected, actual = run_original(one.features), run_rewritten(pair(one.features, list(self._file.inputs)))
+            draws = [run_original(jittered(one.features, seed)) for seed in NOISE_SEEDS]
             for name, node in makers.items():
                 # A rewrite may keep a name for a tensor that it lays out otherwise, or for a shape.
                 if expected[name].squeeze().shape != actual[name].squeeze().shape or expected[name].dtype.kind != "f":

@@ -14,7 +14,7 @@ _REMEDY = "Copy the reference's tokenizer files into its folder."
 def vocabulary_difference(own: Family, reference: Family) -> str | None:
     truth = {number: token for token, number in reference.tokenizer.get_vocab().items()}
     added = set(reference.tokenizer.added_tokens_decoder)
-    tables = dict(own.own.vocabularies)
+    tables = dict(own.own.stated.vocabularies)
     if own.own.tokenizer:
         tables["the tokenizer"] = {number: token for token, number in own.tokenizer.get_vocab().items()}
     for label, table in tables.items():

@@ -1,32 +1,15 @@
-"""Compares weights through small linear sketches, because two large models do not fit in memory together."""
-
-import zlib
-from collections.abc import Callable
+"""Whether a checkpoint's tensors are base plus adapter, and if not, what happened to them."""
 
 import numpy as np
 import torch
 
-from harness.arrays import Array, Tensors, absolute_error, fingerprint, rounded_to, scale_between
+from harness.arrays import Array, Tensors, fingerprint, rounded_to, scale_between
 from harness.families.kinds.family import Model, to_array
-from harness.pipelines.config_changes import settings_of
-from harness.pipelines.loading import has_adapter
+from harness.pipelines.sketches import ROUNDING, differing_rows, sketch_of
 from harness.specs import Precision
-from harness.trace import CandidateProfile
 from harness.wording import names
 
-EMBED = "embed"
 FINGERPRINTS = "fingerprints"
-# How far rounding moves a row's sketch, as a share of its size. For fp32, well below the rounding of fp16.
-_ROUNDING: dict[Precision, float] = {"fp32": 2e-5, "fp16": 2**-9, "bf16": 2**-6}
-_QUANTISING = 0.5
-
-
-def _sketch(tensor: torch.Tensor) -> Array:
-    """For each row, a fixed projection and the root mean square."""
-    rows = tensor.reshape(len(tensor) if tensor.ndim else 1, -1)
-    width = rows.shape[1]
-    signs = torch.tensor(np.random.default_rng(width).choice([-1.0, 1.0], width), dtype=rows.dtype, device=rows.device)
-    return to_array(torch.stack([rows @ signs, torch.linalg.vector_norm(rows, dim=1)]) / width**0.5)
 
 
 def _floats(model: Model) -> dict[str, torch.Tensor]:
@@ -34,45 +17,14 @@ def _floats(model: Model) -> dict[str, torch.Tensor]:
 
 
 def sketch_weights(model: Model, prefix: str = "", leave_out: list[str] | None = None) -> Tensors:
-    return {prefix + name: _sketch(tensor) for name, tensor in _floats(model).items() if name not in (leave_out or ())}
-
-
-def sketch_embedding(look_up: Callable[[Array], Array], vocabulary: int) -> Array:
-    chunks = np.array_split(np.arange(vocabulary), vocabulary // 4096 + 1)
-    return np.concatenate([_sketch(torch.tensor(look_up(ids[None])[0])) for ids in chunks], axis=1)
-
-
-def _differing_rows(actual: Array, expected: Array, precision: Precision) -> Array:
-    size = np.maximum(expected[1], np.median(expected[1]))
-    # The smallest values lose more than their share in fp16.
-    allowed = _ROUNDING.get(precision, _QUANTISING) * size + (1e-9 if precision == "fp32" else 1e-7)
-    return np.flatnonzero((absolute_error(actual, expected) > allowed).any(axis=0))
-
-
-def compare_embedding(profile: CandidateProfile, actual: Array, expected: Array, precision: Precision) -> None:
-    rows = _differing_rows(actual, expected, precision)
-    if len(rows) >= expected.shape[1] // 2:
-        # A scale may only have moved between graphs, so the logits decide whether this is a fault.
-        profile.embed_differs = True
-        if ratio := scale_between(actual[0], expected[0]):
-            profile.hints["embed"] = [f"Its embeddings are {ratio:.4g} times native's."]
-    elif len(rows) and precision in _ROUNDING:
-        profile.embed_differs = True
-        ids = names(list(map(str, rows)), 8)
-        profile.differences["embed"] = f"some rows of the embedding table differ from native's\nids {ids}"
+    return {
+        prefix + name: sketch_of(tensor) for name, tensor in _floats(model).items() if name not in (leave_out or ())
+    }
 
 
 def fingerprints(model: Model) -> Array:
     tensors = [*_floats(model).values(), *(buffer for buffer in model.buffers() if buffer.is_floating_point())]
     return np.array([fingerprint(to_array(tensor)) for tensor in tensors])
-
-
-def encoder_digest(model: Model, modules: list[torch.nn.Module]) -> str | None:
-    if not modules or any(map(has_adapter, modules)):
-        return None
-    config = settings_of(model.config.to_dict())
-    sums = [zlib.crc32(to_array(t.contiguous()).data) for module in modules for t in module.state_dict().values()]
-    return f"{sums}{sorted(config.items())}"
 
 
 def weights_difference(model: Model, missing: list[str], reference: Tensors, precision: Precision) -> str | None:
@@ -85,13 +37,13 @@ def weights_difference(model: Model, missing: list[str], reference: Tensors, pre
             "save it with save_original_format=False."
         )
     tensors = _floats(model)
-    sketches = {name: _sketch(tensor) for name, tensor in tensors.items() if name in expected}
+    sketches = {name: sketch_of(tensor) for name, tensor in tensors.items() if name in expected}
     wrong = {
         name: sketch
         for name, sketch in sketches.items()
-        if sketch.shape != expected[name].shape or len(_differing_rows(sketch, expected[name], precision))
+        if sketch.shape != expected[name].shape or len(differing_rows(sketch, expected[name], precision))
     }
-    if not wrong or precision not in _ROUNDING:
+    if not wrong or precision not in ROUNDING:
         return None
     cause = (
         _shared_matrix(list(wrong), tensors, expected)

@@ -2,7 +2,7 @@
 
 import sys
 import tempfile
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from harness.engine.options import Options
 from harness.engine.outline import outline
 from harness.engine.publish import Run
 from harness.engine.redaction import without_secrets
-from harness.errors import CannotCheckError
+from harness.errors import CannotCheckError, explain
 from harness.files import relative, write_atomically
 from harness.progress import ProgressDisplay
 from harness.pytest_gate.items import GateFile, GateItem, selection_for, tests_of
@@ -40,10 +40,12 @@ class GateSession:
                 self._run = Run(self._options.report)
             self._gate = load_config(file)
             self._tests = {suite: self._tests_of(suite) for suite in self._gate.suites}
-        except (CannotCheckError, OSError) as error:
+        except Exception as error:
             if self._run:
-                self._run.abandon(str(error))
-            raise pytest.UsageError(str(error)) from None
+                # If the report cannot be written either, the first error is still the one to tell.
+                with suppress(CannotCheckError):
+                    self._run.abandon(explain(error))
+            raise pytest.UsageError(explain(error)) from None
         # xdist's workers leave each suite's result here, for each other and for the report.
         self._folder = Path(worker[_SHARED]) if worker else self._new_folder()
         self._checked: dict[str, Checked] = {}
@@ -126,8 +128,8 @@ class GateSession:
                 self._run.abandon("pytest was interrupted.")
             else:
                 session.exitstatus = self._publish(self._run, stopped_at_failure) or session.exitstatus
-        except CannotCheckError as error:
-            self._summary.lines, session.exitstatus = [format_error(str(error))], pytest.ExitCode.USAGE_ERROR
+        except Exception as error:
+            self._summary.lines, session.exitstatus = [format_error(explain(error))], pytest.ExitCode.USAGE_ERROR
 
     def _publish(self, run: Run, is_partial: bool) -> pytest.ExitCode:
         """The gate's own exit status: the cause of a failure may lie in a test that was not selected."""

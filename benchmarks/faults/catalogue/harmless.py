@@ -82,6 +82,11 @@ def scale_moved_between_graphs(bench: Bench) -> None:
 
 
 @change(GRANITE)
+def audio_row_left_out(bench: Bench) -> None:
+    edits.change_weights(bench.onnx / "embed_tokens.onnx", "weight", lambda table: table[:-1])
+
+
+@change(GRANITE)
 def eager_attention(bench: Bench) -> None:
     with edited_json(bench.merged / "config.json") as config:
         config["attn_implementation"] = "eager"

@@ -31,6 +31,11 @@ def added_token_not_embedded(bench: Bench) -> None:
     edits.change_weights(bench.onnx / "embed_tokens.onnx", "weight", lambda table: np.r_[table[:-1], 0 * table[-1:]])
 
 
+@fault(QWEN, "embed", says="lacks some")
+def embedding_table_cut_short(bench: Bench) -> None:
+    edits.change_weights(bench.onnx / "embed_tokens.onnx", "weight", lambda table: table[:-1])
+
+
 @fault(MARIAN, "embed", says="ids 100")
 def one_embedding_row_lost(bench: Bench) -> None:
     edits.change_weights(bench.onnx / "embed_tokens.onnx", "weight", lambda t: np.r_[t[:100], t[:1], t[101:]])

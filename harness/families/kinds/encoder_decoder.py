@@ -11,9 +11,10 @@ from transformers.modeling_outputs import BaseModelOutput
 from harness.arrays import Array, Source, Tensors
 from harness.cases.case import CaseKind
 from harness.errors import CannotCheckError
-from harness.families.kinds.family import Detect, Model, Output, recording, to_array
+from harness.families.kinds.family import Detect, Model, Output, captured_outputs, to_array
 from harness.families.kinds.generative import GenerativeFamily
-from harness.families.kinds.kv_cache import cache_names, cache_of, tensors_of
+from harness.families.kinds.kv_cache import cache_of, tensors_of
+from harness.graphs.cache_names import PAST, PRESENT, cache_names
 from harness.graphs.torch_graph import Example, TorchGraph, embed_graph
 from harness.specs import GraphRole
 
@@ -47,7 +48,7 @@ class EncoderDecoderFamily(GenerativeFamily):
         ids = torch.tensor([prompt + path[:-1]] * rows, device=model.device)
         if encoded is not None:
             inputs = self.decoder_arguments(torch.tensor(encoded, device=model.device), inputs.get("attention_mask"))
-        with recording(self.encoder_modules(model)) as seen:
+        with captured_outputs(self.encoder_modules(model)) as seen:
             logits = model(**inputs, decoder_input_ids=ids, use_cache=False).logits
         return Output(to_array(logits[:, len(prompt) - 1 :]), seen[-1] if seen else encoded)
 
@@ -67,7 +68,7 @@ class EncoderDecoderFamily(GenerativeFamily):
 
     def encoder_outputs(self, model: Model, encoded: Array) -> Tensors:
         cross = self._cross_cache(model, torch.tensor(encoded, device=model.device))
-        return dict(zip(cache_names("present", len(cross) // 2, "encoder."), map(to_array, cross), strict=True))
+        return dict(zip(cache_names(PRESENT, len(cross) // 2, "encoder."), map(to_array, cross), strict=True))
 
     def encoder_examples(self) -> dict[str, Example]:
         """The encoder's inputs. The decoder takes a mask if the encoder does."""
@@ -82,7 +83,7 @@ class EncoderDecoderFamily(GenerativeFamily):
         heads, head_size = self.cache_shape
         width = self.config.hidden_size
         encoder_inputs = self.encoder_examples()
-        past, cross = (cache_names("past_key_values", layers, part) for part in ("decoder.", "encoder."))
+        past, cross = (cache_names(PAST, layers, part) for part in ("decoder.", "encoder."))
 
         def encode(**inputs: torch.Tensor) -> list[torch.Tensor]:
             hidden = model.get_encoder()(**inputs).last_hidden_state
@@ -107,8 +108,8 @@ class EncoderDecoderFamily(GenerativeFamily):
             decoder_inputs["encoder_attention_mask"] = mask
         decoder_inputs |= dict.fromkeys(past, Example(("batch", 2), heads, ("past", 5), head_size))
         decoder_inputs |= dict.fromkeys(cross, Example(("batch", 2), heads, ("frames", 7), head_size))
-        encoder_outputs = ["last_hidden_state", *cache_names("present", layers, "encoder.")]
-        decoder_outputs = ["logits", *cache_names("present", layers, "decoder.")]
+        encoder_outputs = ["last_hidden_state", *cache_names(PRESENT, layers, "encoder.")]
+        decoder_outputs = ["logits", *cache_names(PRESENT, layers, "decoder.")]
         return {
             "encoder": TorchGraph(model, encode, encoder_inputs, encoder_outputs),
             "embed": embed_graph(model, self.embedding(model)),

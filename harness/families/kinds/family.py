@@ -48,6 +48,8 @@ class Family(ABC):
     is_single_pass: ClassVar[bool] = False
     has_stock_encoder: ClassVar[bool] = True
     """Whether our encoder graph is the model's own module, so that `native`'s output can stand for it."""
+    settings_of_the_adapter: ClassVar[tuple[str, ...]] = ()
+    """The keys of the config that `after_merge` changes."""
 
     def __init__(self, folder: Path, settings: Settings, own: OwnFiles | None = None) -> None:
         self.folder = folder
@@ -96,6 +98,10 @@ class Family(ABC):
         """The model's input for a padded batch. The first entry is the main one."""
         batch = self.extractor(list(sources), sampling_rate=self.sample_rate, padding=True, return_tensors="np")
         return {name: np.asarray(batch[name]) for name in sorted(batch, key=lambda name: "mask" in name)}
+
+    def with_own_prompt(self, features: Tensors) -> Tensors:
+        """Another family's features, with this one's prompt if they hold one."""
+        return features
 
     def audio_tokens(self, features: Tensors) -> int | None:
         return None
@@ -188,7 +194,7 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 
 @contextmanager
-def recording(modules: Sequence[torch.nn.Module]) -> Iterator[list[Array]]:
+def captured_outputs(modules: Sequence[torch.nn.Module]) -> Iterator[list[Array]]:
     """Collects the main output of each call of the last of the modules."""
     seen: list[Array] = []
 

@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 from harness.arrays import Array, Tensors
 from harness.decoding.rules import Rules, Search, unsupported_settings
 from harness.errors import CannotCheckError
-from harness.families.kinds.family import Family, Model, Output, recording, to_array, to_torch
+from harness.families.kinds.family import Family, Model, Output, captured_outputs, to_array, to_torch
 from harness.graphs.layouts.driver import Anatomy
 from harness.trace import Conduct, Stop
 from harness.wording import nearest
@@ -44,7 +44,7 @@ class GenerativeFamily(Family):
     @cached_property
     def file_config(self) -> Any:
         own = self.own.generation
-        return _updated(GenerationConfig.from_pretrained(own) if own else self._reference_config, self.own.rules)
+        return _updated(GenerationConfig.from_pretrained(own) if own else self._reference_config, self.own.stated.rules)
 
     @cached_property
     def overrides(self) -> dict[str, Any]:
@@ -160,7 +160,7 @@ class GenerativeFamily(Family):
     def generate(self, model: Model, features: Tensors, language: str | None) -> Output:
         greedy = self.beams == 1
         model.generation_config = copy.deepcopy(self.generation_config)
-        with recording(self.encoder_modules(model)) as encoded:
+        with captured_outputs(self.encoder_modules(model)) as encoded:
             result = model.generate(
                 **self.model_inputs(features, model),
                 **self.generate_arguments(language),

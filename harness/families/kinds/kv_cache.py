@@ -8,10 +8,6 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 
-def cache_names(prefix: str, layers: int, part: str = "") -> list[str]:
-    return [f"{prefix}.{layer}.{part}{kind}" for layer in range(layers) for kind in ("key", "value")]
-
-
 def cache_of(tensors: Sequence[torch.Tensor]) -> DynamicCache:
     cache = DynamicCache()
     for keys, values in zip(tensors[::2], tensors[1::2], strict=True):

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+
+from harness.graphs.layouts.stated import Stated
 
 
 @dataclass(frozen=True)
@@ -11,12 +12,6 @@ class OwnFiles:
     extractor: Path | None = None
     generation: Path | None = None
     chat_template: str | None = None
-    rules: dict[str, Any] = field(default_factory=dict)
-    """Generation settings that a runtime's own format states."""
-    prompt_ids: tuple[list[int], list[int]] | None = None
-    """The ids before and after the audio."""
     turns: dict[str, str] = field(default_factory=dict)
     """The `system` and `prompt` texts that the folder was exported with."""
-    vocabularies: dict[str, dict[int, str]] = field(default_factory=dict)
-    """Token tables that runtimes read in place of the tokenizer, by file name."""
-    normalises_waveform: bool = False
+    stated: Stated = field(default_factory=Stated)

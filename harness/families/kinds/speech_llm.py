@@ -11,9 +11,10 @@ import torch
 
 from harness.arrays import Array, Source, Tensors
 from harness.errors import CannotCheckError
-from harness.families.kinds.family import Detect, Model, Output, recording, to_array, to_torch
+from harness.families.kinds.family import Detect, Model, Output, captured_outputs, to_array, to_torch
 from harness.families.kinds.generative import GenerativeFamily
-from harness.families.kinds.kv_cache import cache_names, cache_of, tensors_of
+from harness.families.kinds.kv_cache import cache_of, tensors_of
+from harness.graphs.cache_names import PAST, PRESENT, cache_names
 from harness.graphs.layouts.driver import Anatomy
 from harness.graphs.protocol import WAVEFORM
 from harness.graphs.torch_graph import Example, TorchGraph, embed_graph
@@ -58,8 +59,8 @@ class SpeechLlmFamily(GenerativeFamily):
         return str(text)
 
     def prompt(self, language: str | None, detect: Detect | None = None) -> list[int]:
-        if self.own.prompt_ids:
-            before, after = self.own.prompt_ids
+        if self.own.stated.prompt_ids:
+            before, after = self.own.stated.prompt_ids
             return [*before, self.audio_token_id, *after]
         return list(self.tokenizer(self.chat)["input_ids"])
 
@@ -75,6 +76,9 @@ class SpeechLlmFamily(GenerativeFamily):
         features = {name: to_array(batch[name]) for name in sorted(batch, key=lambda name: name != "input_features")}
         longest = max(map(len, sources))
         return features | {WAVEFORM: np.stack([np.pad(row, (0, longest - len(row))) for row in sources])}
+
+    def with_own_prompt(self, features: Tensors) -> Tensors:
+        return self.features(list(features[WAVEFORM]))
 
     def model_inputs(self, features: Tensors, model: Model) -> dict[str, torch.Tensor]:
         return to_torch({name: array for name, array in features.items() if name != WAVEFORM}, model)
@@ -114,7 +118,7 @@ class SpeechLlmFamily(GenerativeFamily):
             embeds[is_audio] = torch.tensor(encoded, device=model.device)
             inputs = {"inputs_embeds": embeds}
         inputs |= {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
-        with recording(self.encoder_modules(model)) as seen:
+        with captured_outputs(self.encoder_modules(model)) as seen:
             logits = model(**inputs, use_cache=False).logits
         return Output(to_array(logits[:, -len(path) :]), self.canonical(seen[-1], features) if seen else encoded)
 
@@ -125,7 +129,7 @@ class SpeechLlmFamily(GenerativeFamily):
         return text.num_key_value_heads, head_size
 
     def anatomy(self) -> Anatomy:
-        normalises = self.own.normalises_waveform
+        normalises = self.own.stated.normalises_waveform
         return replace(super().anatomy(), audio_token=self.audio_token_id, normalises_waveform=normalises)
 
     def encoder_graph(self, model: Model) -> TorchGraph:
@@ -135,7 +139,7 @@ class SpeechLlmFamily(GenerativeFamily):
     def graphs(self, model: Model) -> dict[GraphRole, TorchGraph]:
         text = self.config.text_config
         heads, head_size = self.cache_shape
-        past = cache_names("past_key_values", text.num_hidden_layers)
+        past = cache_names(PAST, text.num_hidden_layers)
 
         def decode(**inputs: torch.Tensor) -> list[torch.Tensor]:
             cache = cache_of([inputs[name] for name in past])
@@ -156,5 +160,5 @@ class SpeechLlmFamily(GenerativeFamily):
         return {
             "encoder": self.encoder_graph(model),
             "embed": embed_graph(model, self.embedding(model)),
-            "decoder": TorchGraph(model, decode, inputs, ["logits", *cache_names("present", len(past) // 2)]),
+            "decoder": TorchGraph(model, decode, inputs, ["logits", *cache_names(PRESENT, len(past) // 2)]),
         }

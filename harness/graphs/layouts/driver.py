@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.arrays import Array, Tensors
+from harness.graphs.cache_names import PAST, PRESENT
 from harness.graphs.feeding import Port
 
-PAST = "past_key_values."
-_PRESENT = "present."
 _LENGTHS = ("input_lengths", "lengths", "length")
 
 
@@ -45,8 +44,8 @@ class Driver(ABC):
         self.embed = embed
 
     @property
-    def label(self) -> str:
-        return " and ".join(dict.fromkeys(port.label for port in self.decoders))
+    def labels(self) -> list[str]:
+        return [port.label for port in self.decoders]
 
     @property
     def decodes_batches(self) -> bool:
@@ -57,8 +56,9 @@ class Driver(ABC):
         return self.decodes_batches and embeds_batches and encodes_batch(self.encoder or self.decoders[0], features)
 
     @property
+    @abstractmethod
     def has_cache(self) -> bool:
-        return any(name.startswith(PAST) for port in self.decoders for name in port.input_names)
+        """If so, at reduced precision its cached steps are held against its own uncached pass."""
 
     @abstractmethod
     def encode(self, features: Tensors) -> Tensors: ...
@@ -92,8 +92,12 @@ class BeamByBeam:
         self._forks = [copy.copy(self._forks[row]) for row in rows]
 
 
+def takes_past(decoders: list[Port]) -> bool:
+    return any(name.startswith(PAST) for port in decoders for name in port.input_names)
+
+
 def as_past(outputs: Tensors) -> Tensors:
-    return {PAST + name.removeprefix(_PRESENT): value for name, value in outputs.items() if name.startswith(_PRESENT)}
+    return {PAST + name.removeprefix(PRESENT): value for name, value in outputs.items() if name.startswith(PRESENT)}
 
 
 def empty_past(port: Port, batch: int, cache_shape: tuple[int, int]) -> Tensors:

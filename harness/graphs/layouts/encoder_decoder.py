@@ -3,14 +3,11 @@
 import numpy as np
 
 from harness.arrays import Array, Tensors
+from harness.graphs.cache_names import CROSS, is_cross
 from harness.graphs.discovery import HIDDEN_NAMES
 from harness.graphs.feeding import Port
-from harness.graphs.layouts.driver import Anatomy, Driver, Parts, as_past, empty_past, encoder_feed
+from harness.graphs.layouts.driver import Anatomy, Driver, Parts, as_past, empty_past, encoder_feed, takes_past
 from harness.graphs.protocol import HIDDEN
-
-
-def _is_cross(name: str) -> bool:
-    return ".encoder." in name or ".cross." in name
 
 
 class EncoderDecoder(Driver):
@@ -23,6 +20,10 @@ class EncoderDecoder(Driver):
     def fits(parts: Parts, anatomy: Anatomy) -> bool:
         return anatomy.audio_token is None
 
+    @property
+    def has_cache(self) -> bool:
+        return takes_past(self.decoders)
+
     def encode(self, features: Tensors) -> Tensors:
         assert self.encoder
         outputs = self.encoder.run(encoder_feed(self.encoder, features))
@@ -34,16 +35,17 @@ class EncoderDecoder(Driver):
         self._source = (
             dict.fromkeys(self._hidden_names, hidden)
             | {"encoder_attention_mask": np.ones(hidden.shape[:2], np.int64) if mask is None else mask}
-            | as_past(encoded)
+            # The reference's cache has our names, when it stands in for the encoder's.
+            | {name.replace(CROSS[0], mark): value for name, value in as_past(encoded).items() for mark in CROSS}
         )
         # A decoder that does not read the encoder's output cannot fill its own cross-attention cache.
         fills_cross = any(name in first.input_names for name in self._hidden_names)
         empty = empty_past(first, len(hidden), self._cache_shape)
-        self._past = {name: value for name, value in empty.items() if fills_cross or not _is_cross(name)}
+        self._past = {name: value for name, value in empty.items() if fills_cross or not is_cross(name)}
         self._ids = np.array([prompt] * len(hidden))
         logits, present = self._call(first, self._ids)
         # Only the first call's cross-attention cache is real: a merged decoder's later ones are empty.
-        self._source = self._source | {name: value for name, value in present.items() if _is_cross(name) and value.size}
+        self._source = self._source | {name: value for name, value in present.items() if is_cross(name) and value.size}
         return logits
 
     def step(self, tokens: Array) -> Array:
@@ -74,5 +76,5 @@ class EncoderDecoder(Driver):
             values["inputs_embeds"] = self.embedded(ids)
         outputs = port.run(values | self._past | self._source)
         present = as_past(outputs)
-        self._past = {name: value for name, value in present.items() if not _is_cross(name)}
+        self._past = {name: value for name, value in present.items() if not is_cross(name)}
         return port.main_output(outputs, "logits"), present

@@ -3,6 +3,7 @@
 import numpy as np
 
 from harness.arrays import Array, Tensors
+from harness.graphs.cache_names import PRESENT
 from harness.graphs.layouts.driver import Anatomy, Driver, Parts
 
 _SELF_CACHE = ("in_n_layer_self_k_cache", "in_n_layer_self_v_cache")
@@ -36,7 +37,7 @@ class SherpaWhisper(Driver):
         assert self.encoder
         outputs = self.encoder.run({"mel": features["input_features"]})
         return {
-            f"present.{number}.encoder.{kind}": layer.reshape(*layer.shape[:2], *self._cache_shape).swapaxes(1, 2)
+            f"{PRESENT}{number}.encoder.{kind}": layer.reshape(*layer.shape[:2], *self._cache_shape).swapaxes(1, 2)
             for name, kind in _CROSS.items()
             for number, layer in enumerate(outputs[name])
         }

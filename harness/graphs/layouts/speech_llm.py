@@ -4,7 +4,7 @@ import numpy as np
 
 from harness.arrays import Array, Tensors
 from harness.graphs.feeding import Port
-from harness.graphs.layouts.driver import Anatomy, Driver, Parts, as_past, empty_past
+from harness.graphs.layouts.driver import Anatomy, Driver, Parts, as_past, empty_past, takes_past
 from harness.graphs.protocol import HIDDEN, WAVEFORM
 
 _AUDIO = ("input_features", "audio_values", "input_values", WAVEFORM)
@@ -37,6 +37,10 @@ class SpeechLlm(Driver):
     def _counts(self, features: Tensors) -> Array:
         counts: Array = (features["input_ids"] == self._audio_token).sum(axis=1)
         return counts
+
+    @property
+    def has_cache(self) -> bool:
+        return takes_past(self.decoders)
 
     def encode(self, features: Tensors) -> Tensors:
         """Gives the audio embeddings of all rows, end to end."""

@@ -24,16 +24,23 @@ _SHERPA_RULES = {"sot": "decoder_start_token_id", "eot": "eos_token_id", "no_tim
 @dataclass(frozen=True)
 class Stated:
     rules: dict[str, Any] = field(default_factory=dict)
+    """Generation settings, under transformers' names."""
     prompt_ids: tuple[list[int], list[int]] | None = None
+    """The ids before and after the audio."""
     vocabularies: dict[str, dict[int, str]] = field(default_factory=dict)
+    """Token tables that are read in place of the tokenizer, by file name."""
     normalises_waveform: bool = False
 
 
 def stated_by(graphs: Sequence[GraphFile], files: Mapping[str, Path]) -> Stated:
     config = read_json(files["config.json"]) if "config.json" in files else {}
-    if config.get("model_type") == "speech-llm":
-        return _onnx_asr(config, files["config.json"])
-    return _sherpa(graphs, files)
+    stated = (
+        _onnx_asr(config, files["config.json"]) if config.get("model_type") == "speech-llm" else _sherpa(graphs, files)
+    )
+    ids = read_json(files["vocab.json"]) if "vocab.json" in files else {}
+    if ids and all(isinstance(number, int) for number in ids.values()):
+        stated.vocabularies["vocab.json"] = {number: token for token, number in ids.items()}
+    return stated
 
 
 def _onnx_asr(config: dict[str, Any], file: Path) -> Stated:

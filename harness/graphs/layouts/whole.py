@@ -11,6 +11,10 @@ class WholeModel(Driver):
     def __init__(self, graph: Port) -> None:
         super().__init__(None, [graph])
 
+    @property
+    def has_cache(self) -> bool:
+        return False
+
     def encode(self, features: Tensors) -> Tensors:
         return {}
 

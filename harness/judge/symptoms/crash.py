@@ -21,11 +21,11 @@ def crash_symptom(run: CaseRun, crash: Crash) -> Symptom:
         return Symptom(run.spec.first_stage, "it crashed", [crash.message])
     if crash.is_fatal:
         return Symptom(crash.stage, _CRASHES.get(crash.stage, "it crashed"), [crash.message], crash.step)
-    stage, message = run.locator.stage(run.id), crash.message.removeprefix("ShapeError: ")
-    if message != crash.message:
+    stage = run.locator.stage(run.id)
+    if crash.is_misshapen:
         headline = f"{HEADLINES[stage]} differs from native in shape"
     elif stage != crash.stage:
         headline = f"it crashed, because {HEADLINES[stage]} differs from native"
     else:
         headline = _CRASHES.get(stage, "it crashed")
-    return Symptom(stage, headline, [message], crash.step, is_numeric=True)
+    return Symptom(stage, headline, [crash.message], crash.step, is_numeric=True)

@@ -19,7 +19,7 @@ def numbers_symptom(run: CaseRun) -> Symptom:
 def _output_differs(run: CaseRun, step: int) -> Symptom:
     """A lone graph's steps are its outputs."""
     error, (index, within) = run.trace.errors[step], window_of(run.trace, step)
-    name = (run.trace.windows[index].source or "").split(", ")[within]
+    name = run.trace.windows[index].outputs[within]
     tensor = run.locator.located(run.id)[1].first_tensor
     headline = f"the first tensor that differs is {tensor}" if tensor else f"the output {name!r} differs"
     size = "NaN, infinity or another shape" if math.isinf(error) else _size(error, run)
