@@ -165,6 +165,8 @@ def _validate(table: Mapping[str, object], origin: str) -> dict[str, Suite]:
                 owners: dict[int, type[Table]] = {1: _File, 3: Suite}
                 owner = owners.get(len(place), Extra)
                 message = f"unknown key{nearest(place[-1], list(owner.model_fields))}"
+                if owner is Suite and isinstance(problem["input"], dict) and "model" in problem["input"]:
+                    message += f'; a name with a dot needs quotes: [suites."{place[1]}.{place[2]}"]'
             elif problem["type"] == "missing":
                 message = "this key is required"
             elif isinstance(problem["input"], str | int | float) and problem["type"] != "value_error":

@@ -32,6 +32,8 @@ class Finding(BaseModel):
     follows: str | None = None
     """The failed pipeline that this one was derived from."""
     tie: bool = False
+    in_files: bool = False
+    """Whether comparing the candidate's files shows it, without any case."""
 
 
 class WordErrors(BaseModel):

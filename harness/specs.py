@@ -41,7 +41,8 @@ class GraphFile:
     path: Path
     inputs: dict[str, TensorSpec]
     outputs: tuple[str, ...]
-    sidecars: tuple[str, ...]
+    sidecars: dict[str, int]
+    """Each external data file, and the least size that holds its tensors."""
     metadata: dict[str, str]
     quantises_dynamically: bool = False
     """Whether it scales activations by their range over all positions."""

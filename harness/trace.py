@@ -58,17 +58,20 @@ class Crash(Record):
     stage: Stage | None = None
     step: int | None = None
     was_run: bool = True
-    is_fatal: bool = False
-    """Whether the process hung or died, so that running the case again would tell no more."""
-    is_misshapen: bool = False
+    kind: Literal["raised", "misshapen", "hung", "died"] = "raised"
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
         """In the process that raised it, which knows where it was."""
         stage, step = whereabouts.read()
-        is_misshapen = isinstance(error, ShapeError)
-        message = str(error) if is_misshapen else describe(error)
-        return cls(message=message, stage=stage, step=step, is_misshapen=is_misshapen)
+        if isinstance(error, ShapeError):
+            return cls(message=str(error), stage=stage, step=step, kind="misshapen")
+        return cls(message=describe(error), stage=stage, step=step)
+
+    @property
+    def is_fatal(self) -> bool:
+        """Whether it ended its process, so that running the case again would tell no more."""
+        return self.kind in ("hung", "died")
 
 
 class Noise(Record):

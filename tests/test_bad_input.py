@@ -20,7 +20,7 @@ LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9
 def assert_refused(outcome, *words, starts_workers=False):
     assert outcome.status == 2, outcome.output
     assert outcome.results.verdict == "error"
-    assert outcome.output.count("ERROR") == 1
+    assert sum(line.startswith("ERROR") for line in outcome.output.splitlines()) == 1
     assert "unexpected" not in outcome.output
     assert starts_workers or "to run)" not in outcome.output
     assert [word for word in words if word not in outcome.output] == [], outcome.output
@@ -43,6 +43,7 @@ def empty_cache(tmp_path, monkeypatch, request):
         ({"extra": {"app": {"comand": ["x"]}}}, ["suites.suite.extra.app.comand", "did you mean 'command'"]),
         ({"extra": {"adapter": {"merged": "dist"}}}, ["`extra.adapter`", "Rename it"]),
         ({"clips": "~nobody-at-all/a.jsonl"}, ["a.jsonl does not exist"]),
+        ({"v1": {"model": "m"}}, ['[suites."suite.v1"]']),
         ({"clips": "absent.jsonl"}, ["absent.jsonl"]),
         ({"model": "./absent"}, ["model", "absent", "does not exist"]),
         ({"model": MODELS / "whisper-tiny-lora"}, ["give it as `adapter`"]),
@@ -151,6 +152,49 @@ def test_cases_that_the_model_cannot_take_are_refused_before_it_is_loaded(tmp_pa
     assert_refused(run(tmp_path, "--workers", "3"), *words, starts_workers=True)
 
 
+@pytest.mark.parametrize(
+    ("generate", "words"),
+    [
+        ({"num_beams": "2"}, ["generate.num_beams", "integer, not '2'"]),
+        ({"max_new_tokens": 2.5, "repetition_penalty": 0}, ["generate.max_new_tokens", "generate.repetition_penalty"]),
+        ({"max_new_tokens": 448}, ["generate.max_new_tokens", "room for 444"]),
+        ({"task": "translat"}, ["generate.task", "transcribe"]),
+    ],
+)
+def test_a_bad_generation_setting(tmp_path, generate, words):
+    write_clips(tmp_path, "en_6")
+    write_project(tmp_path, model="openai/whisper-tiny", generate=generate)
+    assert_refused(run(tmp_path), *words, starts_workers=True)
+
+
+@pytest.mark.parametrize(
+    ("lost", "words"),
+    [
+        (["tokenizer.json"], ["every text would be empty"]),
+        (["tokenizer.json", "tokenizer_config.json"], ["tokenizer files cannot be loaded"]),
+    ],
+)
+def test_a_model_without_its_vocabulary_is_not_recorded(tmp_path, lost, words):
+    shutil.copytree(MODELS / "moonshine-mini", tmp_path / "model", ignore=shutil.ignore_patterns(*lost))
+    write_clips(tmp_path, "en_6")
+    write_project(tmp_path, model="model")
+    assert_refused(run(tmp_path, "--update"), *words, starts_workers=True)
+    assert not golden_file(tmp_path).exists()
+
+
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "generation_config.json", "vocab.json"])
+def test_a_damaged_config_of_an_export_is_one_error(tmp_path, exported, name):
+    os.truncate(shutil.copytree(exported("marian-mini") / "onnx", tmp_path / "dist") / name, 30)
+    write_project(tmp_path, onnx="dist", pipelines=["onnx"])
+    assert_refused(run(tmp_path, "--update"), "dist", name, starts_workers=True)
+
+
+def test_a_thread_count_that_is_none(tmp_path, monkeypatch):
+    monkeypatch.setenv("EQUIV_THREADS", "many")
+    write_project(tmp_path)
+    assert_refused(run(tmp_path), "EQUIV_THREADS", "'many'")
+
+
 def test_init_refuses_an_unusable_clip(tmp_path):
     (tmp_path / "a.wav").write_text("not audio")
     refused = equiv(tmp_path, "init", "--model", MODELS / "wav2vec2-mini", "--clips", ".")
@@ -179,11 +223,14 @@ def test_an_lfs_pointer_in_place_of_weights(tmp_path):
     assert_refused(run(tmp_path), "model.safetensors", "git lfs pull")
 
 
-def test_a_missing_external_data_file(tmp_path, exported):
+def test_an_external_data_file_that_is_cut_or_missing(tmp_path, exported):
     graph = shutil.copytree(exported("marian-mini") / "onnx", tmp_path / "onnx") / "encoder.onnx"
     onnx.save(onnx.load(graph), graph, save_as_external_data=True, location="encoder.data")
-    graph.with_suffix(".data").unlink()
     write_project(tmp_path, onnx="onnx", pipelines=["onnx"])
+    data = graph.with_suffix(".data")
+    os.truncate(data, data.stat().st_size - 1)
+    assert_refused(run(tmp_path), "encoder.data: is cut short")
+    data.unlink()
     assert_refused(run(tmp_path), "encoder.onnx", "encoder.data")
 
 

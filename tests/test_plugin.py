@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 import harness.pytest_gate.session  # noqa: F401
-from devkit.projects import MODELS, edited_json, results_in, write_clips
+from devkit.projects import MODELS, edited_json, results_in, update_json, write_clips
 from tests.projects import edited_rows, golden_file, record, write_project
 
 GATE = ("-m", "equivalence", "--equiv-no-probes")
@@ -259,3 +259,11 @@ def test_bad_input_is_a_usage_error_with_one_message(project, spoil, message):
 
 def test_update_without_the_gate_is_a_usage_error(project):
     assert project.runpytest("--equiv-update").ret == pytest.ExitCode.USAGE_ERROR
+
+
+def test_other_rules_fail_the_test_of_the_files_even_where_a_case_shows_them(project, exported):
+    folder = shutil.copytree(exported("marian-mini") / "onnx", project.path / "onnx")
+    update_json(folder / "generation_config.json", max_length=3, max_new_tokens=None)
+    write_project(project.path, onnx="onnx", pipelines=["onnx"])
+    project.runpytest(*GATE, "-v").stdout.fnmatch_lines(["*suite/onnx/check:files FAILED*"])
+    assert results(project).findings[0].cases

@@ -60,11 +60,11 @@ def test_each_fault_is_a_finding_and_the_rest_still_runs(tmp_path, pids):
     write_clips(tmp_path, "es_1")
     record(tmp_path)
     expected = {
-        "raises": "RuntimeError: out of order",
+        "raises": "RuntimeError: out of order (app.py:10)",
         "exits": "status 3",
         "segfaults": "SIGSEGV",
         "is_killed": "memory",
-        "hangs": "no answer within 2 s",
+        "hangs": "it hung\nno answer within 2 s",
         "command": "no answer within 2 s",
     }
     extra = {name: {"python": f"app:{name}"} for name in [*expected, "works"]}

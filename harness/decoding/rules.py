@@ -1,13 +1,15 @@
 """A generation config as rules: which tokens may follow, and when to stop."""
 
+import json
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
-from pydantic import BaseModel, BeforeValidator, JsonValue, PositiveInt
+from pydantic import BaseModel, BeforeValidator, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 from transformers.generation import logits_process
 
 from harness.arrays import Array
+from harness.errors import CannotCheckError
 
 # Settings that change what generate() gives and that our loop lacks, with the value that turns each off.
 _UNSUPPORTED = {
@@ -42,13 +44,13 @@ class Rules(BaseModel):
     early_stopping: bool | Literal["never"] = False
     renormalize_logits: bool = False
     sequence_bias: list[tuple[list[int], float]] = []
-    repetition_penalty: float = 1.0
-    encoder_repetition_penalty: float = 1.0
-    no_repeat_ngram_size: int = 0
-    encoder_no_repeat_ngram_size: int = 0
+    repetition_penalty: PositiveFloat = 1.0
+    encoder_repetition_penalty: PositiveFloat = 1.0
+    no_repeat_ngram_size: NonNegativeInt = 0
+    encoder_no_repeat_ngram_size: NonNegativeInt = 0
     bad_words_ids: list[list[int]] = []
-    min_length: int = 0
-    min_new_tokens: int | None = None
+    min_length: NonNegativeInt = 0
+    min_new_tokens: NonNegativeInt | None = None
     forced_bos_token_id: int | None = None
     forced_eos_token_id: Ids = []
     remove_invalid_values: bool = False
@@ -80,6 +82,25 @@ class Rules(BaseModel):
         if self.num_beams == 1:
             effect |= {"length_penalty": 1.0, "early_stopping": False, "renormalize_logits": False}
         return effect
+
+
+class _Typed(Rules):
+    max_new_tokens: PositiveInt | None = None
+    max_length: PositiveInt | None = None
+
+
+def check_values(settings: dict[str, Any]) -> None:
+    """A suite's own, strictly: generate() takes "2" or 2.5 for a count, and fails later or rounds it its own way."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    try:
+        _Typed.model_validate_json(json.dumps(given, default=str), strict=True)
+    except ValidationError as error:
+        raise invalid_settings(error, "generate.") from None
+
+
+def invalid_settings(error: ValidationError, place: str) -> CannotCheckError:
+    problems = {one["loc"][0]: f"{one['msg']}, not {one['input']!r}" for one in reversed(error.errors())}
+    return CannotCheckError("\n".join(f"{place}{name}: {problem}" for name, problem in problems.items()))
 
 
 class Search:

@@ -31,8 +31,12 @@ def read_graph(file: Path, cache: Cache) -> GraphFile:
 
         graph = read_signature(file)
         cache.put(name, _GRAPH_FILE.dump_json(graph))
-    if missing := [sidecar for sidecar in graph.sidecars if not (file.parent / sidecar).is_file()]:
-        raise CannotCheckError(f"{file}: its external data file {missing[0]} is missing. Copy it beside the graph.")
+    for sidecar, size in graph.sidecars.items():
+        if not (data := file.parent / sidecar).is_file():
+            raise CannotCheckError(f"{file}: its external data file {sidecar} is missing. Copy it beside the graph.")
+        sources.require_real(data)
+        if data.stat().st_size < size:
+            raise CannotCheckError(f"{data}: is cut short: {file.name} reads {size:,} bytes of it. Copy it again.")
     return graph
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from harness.engine.cache import key
+from harness.errors import CannotCheckError
 
 _SHOWN = ("equivalence-harness", "torch", "transformers", "peft", "onnxruntime")
 _ALSO_COMPUTING = (
@@ -92,9 +93,8 @@ def default_workers(weights: int, device: str) -> int:
 
 def threads_per_worker(weights: int) -> int:
     """Does not follow the number of workers in use, so that no result does."""
-    setting = os.environ.get("EQUIV_THREADS", "")
-    return (
-        int(setting)
-        if setting.isdecimal() and int(setting)
-        else _cores() // _fitting(psutil.virtual_memory().total, weights)
-    )
+    if not (setting := os.environ.get("EQUIV_THREADS")):
+        return _cores() // _fitting(psutil.virtual_memory().total, weights)
+    if not (setting.isdecimal() and int(setting)):
+        raise CannotCheckError(f"EQUIV_THREADS: expected a whole number above 0, not {setting!r}")
+    return int(setting)

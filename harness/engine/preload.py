@@ -20,3 +20,7 @@ import transformers.tokenization_utils_tokenizers  # noqa: E402, F401
 import harness.engine.tasks  # noqa: E402
 import harness.pipelines.decoder_graphs  # noqa: E402
 import harness.pipelines.native  # noqa: E402, F401
+from harness.engine.worker_process import silence  # noqa: E402
+
+# A worker that starts just as its pool is stopped would print a traceback, before any code of ours runs in it.
+silence()

@@ -42,7 +42,9 @@ class Run:
             for name in _REPORTS:
                 (report / name).unlink(missing_ok=True)
         except OSError as error:
-            raise CannotCheckError(f"{report}: cannot hold the report: {error.strerror}") from None
+            raise CannotCheckError(
+                f"{error.filename}: cannot be replaced: {error.strerror}. Give --report a folder that can be written."
+            ) from None
         shutil.rmtree(report / SAVED_INPUTS, ignore_errors=True)
         self.abandon("The run has not finished.")
 

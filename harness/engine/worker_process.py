@@ -15,6 +15,8 @@ _FOR_MODELS = ("transformers.modeling_utils", "transformers.generation.utils", "
 _SERVER_ENVIRONMENT = {
     # Otherwise the current folder is on its path, where a user's `torch.py` would be taken for torch.
     "PYTHONSAFEPATH": "1",
+    # After a kill, Python's tracker removes the pool's semaphores, which needs no warning.
+    "PYTHONWARNINGS": "ignore:resource_tracker",
     # Huge pages, and freed blocks kept for the next tensor: a tenth less time in both torch and ONNX Runtime.
     "GLIBC_TUNABLES": ":".join(
         f"glibc.malloc.{setting}"
@@ -69,6 +71,12 @@ def current_environment() -> dict[str, str]:
         return dict(os.environ)
 
 
+def silence() -> None:
+    if not os.environ.get("EQUIV_DEBUG"):
+        for stream in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+
+
 def set_up(environment: dict[str, str], threads: int) -> None:
     if sys.platform != "win32":
         _leave_nothing_behind()
@@ -87,9 +95,7 @@ def set_up(environment: dict[str, str], threads: int) -> None:
     for name in _SERVER_ENVIRONMENT:
         os.environ.pop(name, None)
     os.environ.update(environment)
-    if not environment.get("EQUIV_DEBUG"):
-        for stream in (1, 2):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    silence()
     # Its default is a named semaphore, which a worker that is stopped would leave behind.
     tqdm.set_lock(threading.RLock())
     kernels.configure(threads)

@@ -99,11 +99,11 @@ def _outcome(future: "Future[T | Crash]", cell: whereabouts.Cell, timeout: float
     try:
         return future.result()
     except TimeoutError:
-        message = f"no answer within {timeout:.4g} s (`timeout` sets the limit)"
+        crash = Crash(message=f"no answer within {timeout:.4g} s (`timeout` sets the limit)", kind="hung")
     except ProcessExpired as death:
-        message = _cause_of_death(death.exitcode)
-    stage, step = whereabouts.read(cell)
-    return Crash(message=message, stage=stage, step=step, is_fatal=True)
+        crash = Crash(message=_cause_of_death(death.exitcode), kind="died")
+    crash.stage, crash.step = whereabouts.read(cell)
+    return crash
 
 
 def _cause_of_death(status: int) -> str:

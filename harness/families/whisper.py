@@ -77,6 +77,17 @@ class Whisper(EncoderDecoderFamily):
             )
         return f"<|{code}|>"
 
+    def check_settings(self) -> None:
+        super().check_settings()
+        task, tasks = self._setting("task"), self._setting("task_to_id")
+        if task and tasks and task not in tasks:
+            raise CannotCheckError(f"generate.task: {task!r} is not one of {', '.join(tasks)}.")
+        room = self.positions - len(self.prompt(None))
+        if (self.settings.generate.get("max_new_tokens") or 0) > room:
+            raise CannotCheckError(
+                f"generate.max_new_tokens: the model has room for {room} after its prompt. Lower it."
+            )
+
     def check_language(self, language: str) -> None:
         self._language_token(language)
 

@@ -50,7 +50,8 @@ class Port:
 
     def run(self, values: Tensors) -> Tensors:
         if unknown := [name for name in self.input_names if name not in values]:
-            raise UnknownInputError(f"nothing is known to feed {', '.join(unknown)} of {self.label}")
+            hint = " (is embed_tokens.onnx missing?)" if "inputs_embeds" in unknown else ""
+            raise UnknownInputError(f"nothing is known to feed {', '.join(unknown)} of {self.label}{hint}")
         try:
             return self.graph.run({name: cast(values[name], self.specs.get(name)) for name in self.input_names})
         except Exception as error:

@@ -43,15 +43,23 @@ def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
     return TensorSpec(dtype, tuple(size if size > 0 else None for size in sizes) if tensor.HasField("shape") else None)
 
 
+def _sidecars(model: onnx.ModelProto) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for tensor in stored_tensors(model):
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        if name := place.get("location"):
+            sizes[name] = max(sizes.get(name, 0), int(place.get("offset", 0)) + int(place.get("length", 0)))
+    return dict(sorted(sizes.items()))
+
+
 def read_signature(file: Path) -> GraphFile:
     model = load_structure(file)
     constants = {tensor.name for tensor in model.graph.initializer}
-    locations = (entry for tensor in stored_tensors(model) for entry in tensor.external_data)
     return GraphFile(
         path=file,
         inputs={value.name: _spec(value) for value in model.graph.input if value.name not in constants},
         outputs=tuple(value.name for value in model.graph.output),
-        sidecars=tuple(sorted({entry.value for entry in locations if entry.key == "location"})),
+        sidecars=_sidecars(model),
         metadata={entry.key: entry.value for entry in model.metadata_props},
         quantises_dynamically=any("DynamicQuantize" in node.op_type for g in walk(model.graph) for node in g.node),
     )

@@ -49,6 +49,7 @@ class Gathering:
     def _finding(self, stage: Stage, tie: bool, cases: list[str]) -> Finding:
         finding = Finding(pipeline=self._spec.name, stage=stage, message="", cases=cases, tie=tie)
         difference = None if tie else self._differences.get(stage)
+        finding.in_files = bool(difference)
         lines = [difference] if difference else []
         if cases:
             finding.case = min(cases, key=lambda case: self._obscurity(case, stage))

@@ -66,8 +66,10 @@ def attach(model: Model, adapter: Path) -> None:
         # wav2vec2 has another method of this name, for its language adapters.
         PeftAdapterMixin.load_adapter(model, str(adapter), adapter_state_dict=tensors)
     except Exception as error:
+        # transformers' own message for this points to a report that it has logged.
+        why = "Its tensors have other shapes." if "ignore_mismatched_sizes" in str(error) else describe(error)
         raise CannotCheckError(
-            f"{adapter}: the adapter does not fit the model: {describe(error)}. Is `model` its base model?"
+            f"{adapter}: the adapter does not fit the model. Is `model` its base model, and its config whole?\n{why}"
         ) from None
     model.eval().requires_grad_(False)
 

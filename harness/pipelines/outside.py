@@ -17,7 +17,7 @@ from harness.cases.case import Case
 from harness.cases.item import Item
 from harness.errors import CannotCheckError, describe
 from harness.pipelines.passes import Pass
-from harness.pipelines.user_code import user_function
+from harness.pipelines.user_code import last_line_of_the_user, user_function
 from harness.specs import CandidateSpec
 from harness.trace import CandidateProfile, Crash, Location, ReferenceProfile, Trace, Window
 
@@ -50,7 +50,8 @@ class Outside:
         except CannotCheckError:
             raise
         except (Exception, SystemExit) as error:
-            return Trace(crash=Crash(message=describe(error), stage="text"))
+            message = describe(error) + last_line_of_the_user(error, self._spec.root)
+            return Trace(crash=Crash(message=message, stage="text"))
         return Trace(windows=[Window(text=text.strip()) for text in texts])
 
     def _has(self, placeholder: str) -> bool:

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import traceback
 from collections.abc import Callable
 from functools import reduce
 from pathlib import Path
@@ -21,10 +22,22 @@ def user_function(target: str, root: Path) -> Callable[..., Any]:
     try:
         module: Any = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
-        raise CannotCheckError(f"{target}: {error}. Put the module in {root}, or install it.") from None
+        raise CannotCheckError(
+            f"{target}: {error}{last_line_of_the_user(error, root)}. Put it in {root}, or install it."
+        ) from None
     function: Callable[..., Any] | None = reduce(
         lambda owner, part: getattr(owner, part, None), name.split("."), module
     )
     if not callable(function):
         raise CannotCheckError(f"{target}: {module_name} has no function {name!r}")
     return function
+
+
+def last_line_of_the_user(error: BaseException, root: Path) -> str:
+    """To follow a message. Empty if the error passed through no file of the project."""
+    libraries = [Path(sys.prefix), Path(__file__).parents[1]]
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        file = Path(frame.filename)
+        if file.is_relative_to(root) and not any(map(file.is_relative_to, libraries)):
+            return f" ({file.relative_to(root).as_posix()}:{frame.lineno})"
+    return ""

@@ -13,6 +13,7 @@ def vetted_family(model: Path, settings: Settings, demands: Demands) -> Family:
     if demands.kind != family.takes:
         wanted = "audio clips" if family.takes == "audio" else "rows of source_text"
         raise CannotCheckError(f"{demands.origin}: this model takes {wanted}, and the case is {demands.kind}.")
+    family.check_tokenizer()
     family.check_settings()
     unknown = []
     for language, origins in demands.languages.items():

@@ -76,6 +76,8 @@ class GateItem(pytest.Item):
             pytest.fail("\n\n".join(echoes), pytrace=False)
 
     def _echoes(self, pipeline: PipelineResult, findings: list[Finding]) -> list[str]:
+        if self.subject == FILES:
+            return [format_finding(finding) for finding in findings if finding.in_files]
         if self.subject == PROBES:
             cases = list(filter(is_probe, pipeline.cases))
         elif self.subject in _CHECKS:

@@ -15,6 +15,7 @@ import transformers
 from harness.arrays import Array, Source, Tensors
 from harness.cases.case import CaseKind
 from harness.decoding.rules import Search
+from harness.errors import CannotCheckError, describe
 from harness.families.kinds.own_files import OwnFiles
 from harness.graphs.layouts.driver import Anatomy
 from harness.graphs.torch_graph import TorchGraph
@@ -26,6 +27,26 @@ Model = Any
 
 Detect = Callable[[list[int]], Array]
 """The logits that follow some ids."""
+
+
+_FILES_OF = {
+    "AutoConfig": "config.json",
+    "AutoTokenizer": "tokenizer files",
+    "AutoFeatureExtractor": "preprocessor config",
+    "AutoProcessor": "processor config",
+}
+# Without its vocabulary file, a tokenizer loads all the same, with little but its special tokens.
+_FEWEST_WORDS = 10
+
+
+@contextmanager
+def reading(folder: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise CannotCheckError(
+            f"{folder}: its {what} cannot be loaded. Look for a file that is missing or damaged.\n{describe(error)}"
+        ) from None
 
 
 @dataclass
@@ -60,8 +81,9 @@ class Family(ABC):
         return type(self)(self.folder, self.settings, own)
 
     def load(self, auto_class: str, folder: Path | None = None) -> Any:
-        loader = getattr(transformers, auto_class)
-        return loader.from_pretrained(folder or self.folder, trust_remote_code=self.settings.trust_remote_code)
+        loader, folder = getattr(transformers, auto_class), folder or self.folder
+        with reading(folder, _FILES_OF[auto_class]):
+            return loader.from_pretrained(folder, trust_remote_code=self.settings.trust_remote_code)
 
     @cached_property
     def config(self) -> Any:
@@ -105,6 +127,14 @@ class Family(ABC):
 
     def audio_tokens(self, features: Tensors) -> int | None:
         return None
+
+    def check_tokenizer(self) -> None:
+        known, size = len(self.tokenizer), self.config.get_text_config(decoder=True).vocab_size
+        if known - len(self.tokenizer.added_tokens_decoder) < _FEWEST_WORDS and known < size - _FEWEST_WORDS:
+            raise CannotCheckError(
+                f"{self.folder}: its tokenizer knows {known} of the model's {size} tokens, so every text would be "
+                "empty. Copy its vocabulary (tokenizer.json, say) into the folder."
+            )
 
     def check_settings(self) -> None:  # noqa: B027
         """Raises if the suite's `generate` is not valid."""

@@ -4,15 +4,17 @@ import copy
 from abc import abstractmethod
 from functools import cached_property
 from itertools import cycle, islice
+from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 from transformers import GenerationConfig
 
 from harness.arrays import Array, Tensors
-from harness.decoding.rules import Rules, Search, unsupported_settings
+from harness.decoding.rules import Rules, Search, check_values, invalid_settings, unsupported_settings
 from harness.errors import CannotCheckError
-from harness.families.kinds.family import Family, Model, Output, captured_outputs, to_array, to_torch
+from harness.families.kinds.family import Family, Model, Output, captured_outputs, reading, to_array, to_torch
 from harness.graphs.layouts.driver import Anatomy
 from harness.trace import Conduct, Stop
 from harness.wording import nearest
@@ -38,13 +40,13 @@ class GenerativeFamily(Family):
     @cached_property
     def _reference_config(self) -> Any:
         if (self.folder / "generation_config.json").exists():
-            return GenerationConfig.from_pretrained(self.folder)
+            return _generation_config(self.folder)
         return GenerationConfig.from_pretrained(self.folder, "config.json", _from_model_config=True)
 
     @cached_property
     def file_config(self) -> Any:
         own = self.own.generation
-        return _updated(GenerationConfig.from_pretrained(own) if own else self._reference_config, self.own.stated.rules)
+        return _updated(_generation_config(own) if own else self._reference_config, self.own.stated.rules)
 
     @cached_property
     def overrides(self) -> dict[str, Any]:
@@ -52,6 +54,7 @@ class GenerativeFamily(Family):
         for name in self.settings.generate:
             if name not in known:
                 raise CannotCheckError(f"generate.{name}: unknown setting{nearest(name, known)}")
+        check_values(self.settings.generate)
         overrides = self.settings.generate | {"do_sample": False, "num_return_sequences": 1}
         if "max_length" in overrides:
             return {"max_new_tokens": None} | overrides
@@ -68,8 +71,10 @@ class GenerativeFamily(Family):
     def rules(self) -> Rules:
         try:
             return Rules.of(self.generation_config)
-        except ValueError as error:
-            raise CannotCheckError(f"the generation settings are not valid: {error}") from None
+        except ValidationError as error:
+            raise invalid_settings(
+                error, f"{(self.own.generation or self.folder) / 'generation_config.json'}: "
+            ) from None
 
     def check_settings(self) -> None:
         _ = self.rules
@@ -181,3 +186,8 @@ def _updated(config: Any, settings: dict[str, Any]) -> Any:
     config = copy.deepcopy(config)
     vars(config).update(settings)
     return config
+
+
+def _generation_config(folder: Path) -> Any:
+    with reading(folder, "generation_config.json"):
+        return GenerationConfig.from_pretrained(folder)
