@@ -6,7 +6,7 @@ from benchmarks.faults import edits, making
 from benchmarks.faults.boards import KeepsAudio, KeepsCache, put_on_board
 from benchmarks.faults.subjects import GRANITE, MARIAN, MOONSHINE, QWEN, WHISPER
 from benchmarks.faults.trial import Bench, Kind
-from harness.graphs.cache_names import cache_names
+from harness.graphs.cache_names import PRESENT, cache_names
 
 fault = Kind("cache and state")
 
@@ -42,7 +42,7 @@ def one_tensor_for_all_example_caches(bench: Bench) -> None:
 @fault(MOONSHINE, "step")
 def cache_kept_in_fp16(bench: Bench) -> None:
     nodes = "half = Cast <to = 10> (x)  y = Cast <to = 1> (half)"
-    for name in cache_names("present", 2, "decoder."):
+    for name in cache_names(PRESENT, 2, "decoder."):
         edits.splice(bench.onnx / "decoder.onnx", name, nodes)
 
 
