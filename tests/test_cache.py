@@ -166,3 +166,11 @@ def test_one_precision_does_not_answer_for_another(tmp_path):
         write_project(tmp_path, merged="model", precision=precision, pipelines=["merged"])
         stages[precision] = [stage for pipeline, stage in run(tmp_path).causes if pipeline == "merged"]
     assert stages == {"int8": [], "fp16": ["weights"], "bf16": []}
+
+
+def test_a_folder_that_is_left_half_made_takes_no_room(tmp_path):
+    cache = Cache(tmp_path)
+    with pytest.raises(OSError), cache.filling("model") as folder:
+        (folder / "weights").write_bytes(b"half")
+        raise OSError
+    assert (cache.folder("model"), cache.size()) == (None, 0)

@@ -42,9 +42,8 @@ class Builds:
     def merged(self) -> Path:
         cache, name = self._memo.cache, self._keys.merged_folder()
         if not (folder := cache.folder(name)):
-            folder = cache.new_folder()
-            self._make("merging", {"weights": partial(self._tasks.merge, self._keys.weights, folder)})
-            cache.keep(name, folder)
+            with cache.filling(name) as folder:
+                self._make("merging", {"weights": partial(self._tasks.merge, self._keys.weights, folder)})
         return folder
 
     def checkpoint(self, spec: CandidateSpec) -> Path:
@@ -54,10 +53,9 @@ class Builds:
     def exported(self, spec: CandidateSpec) -> Path:
         cache, name = self._memo.cache, self._keys.exported_folder()
         if not (folder := cache.folder(name)):
-            checkpoint, folder = self.checkpoint(spec), cache.new_folder()
-            jobs = {stage: partial(self._tasks.export, checkpoint, role, folder) for role, stage in _STAGE_OF.items()}
-            self._make("exporting", jobs)
-            cache.keep(name, folder)
+            export = partial(self._tasks.export, self.checkpoint(spec))
+            with cache.filling(name) as folder:
+                self._make("exporting", {stage: partial(export, role, folder) for role, stage in _STAGE_OF.items()})
         return folder
 
     def ready(self, spec: CandidateSpec) -> CandidateSpec:

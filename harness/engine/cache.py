@@ -86,7 +86,7 @@ class Cache:
         return digest
 
     def folder(self, name: str) -> Path | None:
-        """A folder that `keep` has stored, if every file in it is as it was."""
+        """A folder that `filling` has stored, if every file in it is as it was."""
         if not (stored := self.get(name)):
             return None
         folder_name, listing = json.loads(stored)
@@ -101,8 +101,16 @@ class Cache:
         self._entries.mkdir(parents=True, exist_ok=True)
         return Path(tempfile.mkdtemp(prefix="folder-", dir=self._entries))
 
-    def keep(self, name: str, folder: Path) -> None:
-        self.put(name, json.dumps([folder.name, self._listing(folder)]).encode())
+    @contextmanager
+    def filling(self, name: str) -> Iterator[Path]:
+        """A new folder, which is stored once it is whole. Half of a model would only keep a full disk full."""
+        folder = self.new_folder()
+        try:
+            yield folder
+            self.put(name, json.dumps([folder.name, self._listing(folder)]).encode())
+        except BaseException:
+            _remove(folder)
+            raise
 
     def _listing(self, folder: Path) -> dict[str, str]:
         return {file.name: self.digest(file) for file in sorted(folder.iterdir())}
