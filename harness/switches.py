@@ -4,7 +4,7 @@ from argparse import ArgumentTypeError
 from typing import Any
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
     return int(text)
@@ -19,7 +19,7 @@ SWITCHES: dict[str, dict[str, Any]] = {
     "report": {"metavar": "DIR", "help": "where the reports go (default: reports, beside the suites' file)"},
     "update": _switch("record the goldens"),
     "accept-regression": _switch("record even though WER has risen"),
-    "workers": {"metavar": "N", "type": _positive, "help": "worker processes (default: by cores and memory)"},
+    "workers": {"metavar": "N", "type": positive, "help": "worker processes (default: by cores and memory)"},
     "scheduler": {"metavar": "ADDRESS", "help": "run on the workers of this Dask scheduler"},
     "no-cache": _switch("reuse nothing and keep nothing"),
     "no-probes": _switch("run only your own cases"),

@@ -1,21 +1,16 @@
 """The stage and step that this process is running, kept where they can be read even after it has died."""
 
-from typing import Protocol, get_args
+import ctypes
+from typing import get_args
 
 from harness.results import Stage
 
 _STAGES: tuple[Stage | None, ...] = (None, *get_args(Stage))
 
 
-class Cell(Protocol):
-    value: int
+Cell = ctypes.c_int64
 
-
-class _Private:
-    value = 0
-
-
-_cell: Cell = _Private()
+_cell = Cell()
 
 
 def keep_in(cell: Cell) -> None:

@@ -23,12 +23,13 @@ def is_kaldi_file(path: Path) -> bool:
 
 def read_kaldi(folder: Path, problems: Problems) -> list[Case]:
     def optional(name: str) -> dict[str, Line]:
-        return read_keyed_lines(_file(folder, name), problems) if _file(folder, name).is_file() else {}
+        file = _file(folder, name)
+        return read_keyed_lines(file, problems) if file.is_file() else {}
 
     cases = _recordings(folder, problems)
     listed_in = "wav.scp"
-    if _file(folder, "segments").is_file():
-        cases, listed_in = _segments(optional("segments"), cases, problems), "segments"
+    if (segments := _file(folder, "segments")).is_file():
+        cases, listed_in = _segments(read_keyed_lines(segments, problems), cases, problems), "segments"
     texts, languages = optional("text"), optional("utt2lang")
     for key, line in texts.items():
         if key not in cases:

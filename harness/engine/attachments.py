@@ -1,5 +1,6 @@
 """Adds what a reader of the report needs to hear a case and to run it again."""
 
+import functools
 import shlex
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -34,9 +35,10 @@ def add_rerun_commands(result: SuiteResult, command: Sequence[str]) -> None:
 class Previews:
     def __init__(self, plan: Plan, cache: Cache, suites: int) -> None:
         self._plan, self._cache, self._suites = plan, cache, suites
+        self._preview = functools.cache(self._stored_or_made)
 
     def prepare(self) -> None:
-        """Caches those that a passing run shows. Called while the workers start, when a core would be idle."""
+        """Makes those that a passing run shows. Called while the workers start, when a core would be idle."""
         self._within_budget(self._plan.cases, failing=())
 
     def add_to(self, result: SuiteResult) -> None:
@@ -54,7 +56,7 @@ class Previews:
                 previews[case.id] = self._preview(case)
         return previews
 
-    def _preview(self, case: Case) -> Preview:
+    def _stored_or_made(self, case: Case) -> Preview:
         name = key("preview", software_key(), self._plan.inputs[case.id])
         if stored := self._cache.get(name):
             return Preview.model_validate_json(stored)

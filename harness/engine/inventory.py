@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from harness.cases.audio import inspect_audio
 from harness.cases.case import Case
 from harness.engine import sources
 from harness.engine.cache import Cache, key
@@ -67,8 +68,6 @@ class Inventory:
             name = key("seconds", software_key(), inputs[case.id])
             if not (known := self._cache.get(name)):
                 start_importing(loads_models=True)
-                from harness.cases.audio import inspect_audio
-
                 try:
                     known = str(inspect_audio(case)).encode()
                 except CannotCheckError as error:

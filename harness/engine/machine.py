@@ -4,6 +4,7 @@ import hashlib
 import os
 import platform
 import subprocess
+from argparse import ArgumentTypeError
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -13,6 +14,7 @@ import psutil
 
 from harness.engine.cache import key
 from harness.errors import CannotCheckError
+from harness.switches import positive
 
 _SHOWN = ("equivalence-harness", "torch", "transformers", "peft", "onnxruntime")
 _ALSO_COMPUTING = (
@@ -95,6 +97,7 @@ def threads_per_worker(weights: int) -> int:
     """Does not follow the number of workers in use, so that no result does."""
     if not (setting := os.environ.get("EQUIV_THREADS")):
         return _cores() // _fitting(psutil.virtual_memory().total, weights)
-    if not (setting.isdecimal() and int(setting)):
-        raise CannotCheckError(f"EQUIV_THREADS: expected a whole number above 0, not {setting!r}")
-    return int(setting)
+    try:
+        return positive(setting)
+    except ArgumentTypeError as error:
+        raise CannotCheckError(f"EQUIV_THREADS: {error}") from None

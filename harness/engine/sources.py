@@ -42,10 +42,14 @@ def _download(key: str, name: str, root: Path, revision: str | None, patterns: l
         ) from None
 
 
+def _part_of_model(name: str, root: Path, revision: str | None, patterns: list[str]) -> Path:
+    path = local(name, root)
+    return path if path.exists() else _download("model", name, root, revision, patterns)
+
+
 def outline_folder(name: str, root: Path, revision: str | None) -> Path:
     """Enough of a model to tell which pipelines apply."""
-    path = local(name, root)
-    folder = path if path.exists() else _download("model", name, root, revision, ["config.json", "adapter_config.json"])
+    folder = _part_of_model(name, root, revision, ["config.json", "adapter_config.json"])
     if folder.is_dir() and not (folder / "config.json").exists():
         remedy = " It holds an adapter: give it as `adapter`." if (folder / "adapter_config.json").exists() else ""
         raise CannotCheckError(f"model: {folder} has no config.json.{remedy}")
@@ -56,8 +60,7 @@ def outline_folder(name: str, root: Path, revision: str | None) -> Path:
 
 def config_folder(name: str, root: Path, revision: str | None) -> Path:
     """All of a model but its weights."""
-    path = local(name, root)
-    return path if path.exists() else _download("model", name, root, revision, list(_CONFIGS))
+    return _part_of_model(name, root, revision, list(_CONFIGS))
 
 
 def weights_folder(key: str, name: str, root: Path, revision: str | None = None) -> Path:

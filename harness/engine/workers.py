@@ -1,6 +1,5 @@
 """A pool of worker processes. Every model and all of the user's code runs in one, so no fault there ends the gate."""
 
-import ctypes
 import signal
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -43,7 +42,7 @@ class Workers:
 
         context = start_importing(self._loads_models)
         # Two jobs for each worker, so that none waits for its next.
-        self._cells = [context.RawValue(ctypes.c_int64) for _ in range(2 * self._count)]
+        self._cells = [context.RawValue(whereabouts.Cell) for _ in range(2 * self._count)]
         settings = current_environment(), self._threads, self._cells
         self._pool = ProcessPool(min(self._count, jobs), 0, _start_worker, settings, context)
 
