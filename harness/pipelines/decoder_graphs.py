@@ -13,7 +13,7 @@ from harness.graphs.layouts.driver import Driver
 from harness.graphs.protocol import HIDDEN
 from harness.pipelines.candidate import NotApplicableError
 from harness.pipelines.comparison import compare_logits, divergence, step_errors, transcribe
-from harness.pipelines.embedding import EMBED, compare_embedding
+from harness.pipelines.embedding import compare_tables
 from harness.pipelines.graphs import NO_BATCH, Graphs
 from harness.pipelines.passes import Pass
 from harness.pipelines.session import Session
@@ -31,12 +31,8 @@ class DecoderGraphs(Graphs):
 
     def profile(self, tensors: Tensors) -> CandidateProfile:
         profile = super().profile(tensors)
-        driver = self.drivers[0]
-        if driver.embed and EMBED in tensors:
-            whereabouts.enter("embed")
-            compare_embedding(
-                profile, driver.embedded, tensors[EMBED], self.reference_family, self.spec.limits.precision
-            )
+        whereabouts.enter("embed")
+        compare_tables(profile, self.spec, self.drivers[0], tensors, self.reference_family)
         return profile
 
     def run_pass(self, window: Window, features: Tensors, reference: Pass, item: Item, free: bool) -> Window:

@@ -2,14 +2,16 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 
-from harness.arrays import Array, scale_between
-from harness.families.kinds.family import Family
+from harness.arrays import Array, Tensors, scale_between
+from harness.families.kinds.family import Family, Model, to_array
+from harness.graphs.layouts.driver import Driver
 from harness.pipelines.sketches import ROUNDING, differing_rows, sketch_of
-from harness.specs import Precision
+from harness.specs import CandidateSpec, Precision
 from harness.trace import CandidateProfile
 from harness.wording import names
 
@@ -24,7 +26,23 @@ def sketch_embedding(look_up: LookUp, rows: int) -> Array:
     return np.concatenate([sketch_of(torch.tensor(look_up(ids[None])[0])) for ids in chunks], axis=1)
 
 
-def compare_embedding(
+def sketch_tables(family: Family, model: Model) -> Tensors:
+    table: Any = family.embedding(model)
+    if table is None:
+        return {}
+    return {
+        EMBED: sketch_embedding(lambda ids: to_array(table(torch.tensor(ids, device=model.device))), len(table.weight))
+    }
+
+
+def compare_tables(
+    profile: CandidateProfile, spec: CandidateSpec, driver: Driver, tables: Tensors, family: Family
+) -> None:
+    if driver.embed and EMBED in tables:
+        _compare_embedding(profile, driver.embedded, tables[EMBED], family, spec.limits.precision)
+
+
+def _compare_embedding(
     profile: CandidateProfile, look_up: LookUp, expected: Array, family: Family, precision: Precision
 ) -> None:
     size = expected.shape[1]

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +12,11 @@ from harness.cases.item import Item
 from harness.cases.probes import audio_probes, render, text_probes
 from harness.errors import CannotCheckError, describe
 from harness.families import has_graphs
-from harness.families.kinds.family import Model, Output, to_array
+from harness.families.kinds.family import Model, Output
 from harness.graphs.protocol import HIDDEN
 from harness.pipelines import soundness
 from harness.pipelines.comparison import near_ties, transcribe
-from harness.pipelines.embedding import EMBED, sketch_embedding
+from harness.pipelines.embedding import sketch_tables
 from harness.pipelines.loading import attach, load_base
 from harness.pipelines.noise import measure_noise
 from harness.pipelines.passes import Pass
@@ -111,11 +110,7 @@ class Native:
         profile.problems = self._problems(source, seed.language)
         profile.probes = self._probes(source, seed.language)
         profile.encoder_digest = encoder_digest(family, self.model)
-        table: Any = family.embedding(self.model) if has_graphs(family.folder) else None
-        if table is None:
-            return profile, {}
-        device, size = self.model.device, len(table.weight)
-        return profile, {EMBED: sketch_embedding(lambda ids: to_array(table(torch.tensor(ids, device=device))), size)}
+        return profile, sketch_tables(family, self.model) if has_graphs(family.folder) else {}
 
     def _problems(self, seed: Source, language: str | None) -> list[str]:
         model, adapter = self.model, self.spec.adapter
