@@ -90,6 +90,7 @@ class Suite(Artefact):
     revision: Text | None = None
     pipelines: Names | None = None
     language: Annotated[Text, BeforeValidator(_lower)] | None = None
+    source_language: Annotated[Text, BeforeValidator(_lower)] | None = None
     system: str | None = None
     prompt: str | None = None
     generate: dict[str, Any] = {}

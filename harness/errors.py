@@ -1,5 +1,6 @@
 """The one error that users see without a traceback, and others put into words."""
 
+import errno
 import os
 import traceback
 
@@ -8,8 +9,16 @@ class CannotCheckError(Exception):
     """The gate could not run. The message names the file, the place and the remedy."""
 
 
+class LanguageError(CannotCheckError):
+    """A model cannot be told a case's language."""
+
+
+class TooLongError(CannotCheckError):
+    """An input is longer than the model has positions for."""
+
+
 class ShapeError(Exception):
-    """A candidate's logits cannot be compared with the reference's."""
+    """Tensors cannot be compared or loaded, as their shapes differ."""
 
 
 def explain(error: Exception) -> str:
@@ -26,3 +35,12 @@ def explain(error: Exception) -> str:
 def describe(error: BaseException) -> str:
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:600]}" if text else type(error).__name__
+
+
+def require_resources(error: BaseException) -> None:
+    """Raises if the machine ran out of memory or disk, which says nothing of a model."""
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        raise CannotCheckError("the disk is full. Free some space, or set EQUIV_CACHE elsewhere.") from None
+    # By name, as torch's own class cannot be imported here.
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        raise CannotCheckError("the machine ran out of memory. Run again with fewer --workers.") from None

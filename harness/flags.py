@@ -20,6 +20,7 @@ SUITE_KEYS = {
     "pipelines": "comma-separated; native always runs",
     "revision": "the model's hub revision",
     "language": "for clips that give none",
+    "source_language": "a translation model's source language, for rows that give none",
     "system": "a speech LLM's system turn",
     "prompt": "a speech LLM's user turn, or a text model's prefix",
     "generate": "generation settings: 'num_beams = 4, max_new_tokens = 64'",
@@ -30,7 +31,7 @@ SUITE_KEYS = {
     "normaliser": "basic or whisper-english",
     "device": "cpu or cuda, for the torch pipelines",
     "providers": "ONNX Runtime's execution providers, comma-separated",
-    "timeout": "seconds that a candidate may take for one case",
+    "timeout": "seconds that one case, the merge or the export may take",
     "trust_remote_code": "run code that comes with the model",
     "sample_rate": "of an .onnx model",
 }

@@ -115,6 +115,7 @@ class PipelineResult(BaseModel):
     """The smallest tolerance / error of any case. Below 1 fails."""
     measures: dict[str, float] = {}
     """Reduced precision: mean KL, worst-clip KL, top-1 agreement."""
+    adapter_strength: float | None = None
     not_checked: list[str] = []
     seconds: float | None = None
     """Time spent on the cases computed in this run; None when all came from the cache."""
@@ -180,6 +181,8 @@ class SuiteResult(BaseModel):
     settings: dict[str, object] = {}
     notes: list[str] = []
     not_checked: list[str] = []
+    stand_ins: list[str] = []
+    """The plain graphs that were checked where the chosen variant has none."""
     artefacts: dict[str, dict[str, str]] = {}
     """Role (`model`, `adapter`, a pipeline's name) to file name to SHA-256."""
     cases: dict[str, CaseInfo] = {}

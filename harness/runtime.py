@@ -49,12 +49,12 @@ class ExportedModel:
         return self._decode(text, None)
 
     def _decode(self, source: Source, language: str | None) -> str:
-        family = self._family
+        family = self._family.for_case(Case("", self._family.takes, "", language=language))
         features = family.features([source])
         if family.is_single_pass:
             path = frames_for(self._ports).scores(features)[0].argmax(-1).tolist()
         else:
             driver = drivers_for(self._ports, family.anatomy())[0]
             session = Session(driver, family, features, driver.encode(features))
-            path = session.decode(session.prompt(language or family.settings.language)).path
+            path = session.decode(family.prompt(session.after)).path
         return family.text(family.tokens(path))

@@ -21,6 +21,7 @@ class Settings:
     """What the suite tells the model."""
 
     language: str | None = None
+    source_language: str | None = None
     system: str | None = None
     prompt: str | None = None
     generate: dict[str, Any] = field(default_factory=dict)
@@ -46,6 +47,8 @@ class GraphFile:
     metadata: dict[str, str]
     quantises_dynamically: bool = False
     """Whether it scales activations by their range over all positions."""
+    pads_on_the_left: bool = True
+    """GroupQueryAttention reduces the mask to a length, so it takes padding only on the right."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,8 @@ class Demands:
     kind: str
     origin: str
     """Of the first case."""
-    languages: dict[str, str]
-    """Each one in use, and the rows that give it."""
+    languages: dict[tuple[str | None, str | None], str]
+    """Each language and source language in use, and the rows that give them."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,8 @@ class ReferenceSpec:
     demands: Demands
     graph: GraphFile | None = None
     """Set when the reference is itself an ONNX graph."""
+    language_in_weights: bool = False
+    """Whether `settings.language` chooses weights, as it does for MMS."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +112,8 @@ class CandidateSpec:
     python: str | None = None
     command: tuple[str, ...] = ()
     timeout: float | None = None
+    stand_ins: tuple[str, ...] = ()
+    """The plain graphs that run where the variant has none."""
 
     @property
     def config_folders(self) -> list[Path]:

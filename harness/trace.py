@@ -11,7 +11,10 @@ from harness.results import Divergence, Stage
 
 Stop = Literal["eos", "length", "end"]
 Tie = tuple[int, int | None]
-"""A position in the tokens, and what stands there if a near tie flips (None: the tokens end)."""
+"""A position in the tokens, and what stands there if a near tie flips (None: the tokens end).
+
+A negative position counts back into the prompt, where a detected language stands.
+"""
 
 TIE_BAND = 0.01
 """Two scores this close can change places on another CPU."""
@@ -20,6 +23,14 @@ TIE_BAND = 0.01
 class Record(BaseModel):
     # An error is infinite where a candidate gave NaN.
     model_config = ConfigDict(ser_json_inf_nan="constants")
+
+
+class LanguageFlip(Record):
+    """A candidate detected another language than the reference, and its prompt differs in nothing else."""
+
+    gap: float
+    """How far apart the reference scored the two languages."""
+    kl: float
 
 
 class Window(Record):
@@ -40,6 +51,11 @@ class Window(Record):
     stage_errors: dict[Stage, float] = {}
     """Of `features` and `encoder`, as a share of the reference's largest value."""
     divergence: Divergence | None = None
+    language_flip: LanguageFlip | None = None
+    strength: list[float] = []
+    """At each step, how much of the adapter's effect on the logits the candidate has."""
+    strength_noise: list[float] = []
+    """The rest of the candidate's distance from the base model, as a multiple of that effect."""
     kl: list[float] = []
     agreed: int = 0
     """Steps whose best token is `native`'s."""
@@ -74,7 +90,7 @@ class Crash(Record):
         return self.kind in ("hung", "died")
 
 
-class Noise(Record):
+class Measure(Record):
     value: float
 
 
@@ -143,6 +159,8 @@ class Conduct(Record):
     rules: dict[str, JsonValue] = {}
     file_rules: dict[str, JsonValue] = {}
     """The rules without the suite's `generate` settings."""
+    idle: dict[str, JsonValue] = {}
+    """Settings that do nothing in this suite, and would under other arguments of `generate()`."""
     prompts: dict[str, list[int]] = {}
 
 
@@ -155,6 +173,7 @@ class ReferenceProfile(Record):
     sample_rate: int = 16000
     window: int | None = None
     is_single_pass: bool = False
+    beams: int = 1
     encoder_digest: str | None = None
     """Equal for two models whose encoders compute the same; None when the adapter touches it."""
 
@@ -183,6 +202,8 @@ class PipelineTraces(Record):
     traces: dict[str, Trace] = {}
     profile: CandidateProfile = CandidateProfile()
     locations: dict[str, Location] = {}
+    beam_gaps: dict[str, float] = {}
+    """By case, where beam search gave another result: how far from its own the reference scores it."""
     lint: dict[Stage, list[str]] = {}
     error: str | None = None
     """Why the pipeline could not be checked."""
@@ -217,6 +238,7 @@ class Evidence(Record):
             ours = self.pipelines.setdefault(name, PipelineTraces(profile=theirs.profile))
             ours.traces |= theirs.traces
             ours.locations |= theirs.locations
+            ours.beam_gaps |= theirs.beam_gaps
             ours.lint = ours.lint or theirs.lint
             ours.error = ours.error or theirs.error
             ours.profile.crash = ours.profile.crash or theirs.profile.crash

@@ -46,7 +46,7 @@ def empty_cache(tmp_path, monkeypatch, request):
         ({"v1": {"model": "m"}}, ['[suites."suite.v1"]']),
         ({"clips": "absent.jsonl"}, ["absent.jsonl"]),
         ({"model": "./absent"}, ["model", "absent", "does not exist"]),
-        ({"model": MODELS / "whisper-tiny-lora"}, ["give it as `adapter`"]),
+        ({"merged": MODELS / "whisper-tiny-lora", "pipelines": ["merged"]}, ["holds only an adapter"]),
         ({"onnx": "./absent", "pipelines": ["onnx"]}, ["onnx", "absent"]),
     ],
 )

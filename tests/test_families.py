@@ -12,9 +12,9 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 from devkit.projects import CLIPS, MODELS, write_clips, write_suite
-from harness.engine import kernels
 from harness.errors import CannotCheckError
 from harness.families import open_family
+from harness.pipelines import kernels
 from harness.runtime import ExportedModel
 from harness.specs import Settings
 from tests.gate import check, equiv
@@ -193,4 +193,6 @@ def test_the_fast_kernels_give_what_the_stock_ones_do(shape):
     ids, members = torch.randint(50, shape), torch.tensor([3, 49, 7])
 
     torch.testing.assert_close(kernels.linear(rows, weight, bias), rows @ weight.T + bias, atol=1e-4, rtol=1e-5)
+    for odd in (torch.randn(1024)[::2], torch.randn(1).expand(512), torch.randn(1)):
+        torch.testing.assert_close(kernels.linear(rows, weight, odd), rows @ weight.T + odd, atol=1e-4, rtol=1e-5)
     assert torch.equal(kernels.isin(ids, members), torch.isin(ids, members))

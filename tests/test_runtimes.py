@@ -4,10 +4,9 @@ import re
 import shutil
 import sys
 
-from devkit.projects import CLIPS, MODELS, REPOSITORY, write_suite
+from devkit.projects import CLIPS, MODELS, REPOSITORY
 from tests.artefacts.optimum import optimum_whisper
 from tests.artefacts.suites import WHISPER, gate, message, verdicts
-from tests.gate import equiv
 
 APP = """
 from pathlib import Path
@@ -42,7 +41,7 @@ def test_the_onnx_asr_recipe_of_the_docs(tmp_path):
     (tmp_path / "dist" / "onnx").symlink_to(optimum_whisper())
     outcome = gate(tmp_path, WHISPER, ["en_6"], {"onnx-asr": {"python": "my_app:transcribe"}})
     assert outcome.status == 0, outcome.output
-    assert outcome.suite.pipelines["onnx-asr"].not_checked == ["logits, tokens, rules and probes"]
+    assert outcome.suite.pipelines["onnx-asr"].not_checked[0].startswith("It gives only text")
 
 
 def test_python_functions(tmp_path):
@@ -55,18 +54,30 @@ def test_python_functions(tmp_path):
     assert verdicts(outcome) == expected | {"declared": "wer"}
 
 
-def test_a_declared_precision_needs_reference_texts(tmp_path):
+def test_without_reference_texts_a_declared_precision_is_held_against_natives_text(tmp_path):
     (tmp_path / "unlabelled").mkdir()
-    shutil.copy(CLIPS / "en_6.flac", tmp_path / "unlabelled")
-    write_suite(
-        tmp_path,
-        model=MODELS / "moonshine-mini",
-        clips="unlabelled",
-        extra={"app": {"python": "app:any", "precision": "int8"}},
+    shutil.copy(CLIPS / "en_2.flac", tmp_path / "unlabelled")
+    texts = {
+        "close": ("He was not an ill-disposed young men.", None),
+        "silent": ("", "gives no text"),
+        "loops": ("he was not " * 9, "loops"),
+        "garbled": ("he is now at all this post yonder", "of its words differ"),
+    }
+    extra = {name: script(f"print({text!r})", "{audio}", precision="int8") for name, (text, _) in texts.items()}
+    outcome = gate(tmp_path, MODELS / "moonshine-mini", "unlabelled", extra)
+    assert verdicts(outcome) == dict.fromkeys(texts, "text") | {"close": "pass"}
+    assert all(says in message(outcome, name) for name, (_, says) in texts.items() if says)
+
+
+def test_a_users_function_finds_torch_as_it_is(tmp_path):
+    (tmp_path / "app.py").write_text(
+        "import torch\ndef hear(audio):\n"
+        "    is_stock = torch.nn.functional.linear is torch._C._nn.linear and torch.is_grad_enabled()\n"
+        "    return 'ten of clubs' if is_stock else 'patched'"
     )
-    outcome = equiv(tmp_path, "check")
-    assert outcome.status == 2
-    assert "judged by WER alone" in outcome.output
+    assert verdicts(gate(tmp_path, MODELS / "moonshine-mini", ["en_6"], {"app": {"python": "app:hear"}})) == {
+        "app": "pass"
+    }
 
 
 def test_commands(tmp_path):

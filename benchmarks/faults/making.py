@@ -12,17 +12,17 @@ from benchmarks.faults.trial import Bench
 from devkit.projects import update_json
 from harness.families import open_family
 from harness.families.kinds.family import Family, Model
-from harness.pipelines.loading import attach, load_base, load_model, merge, save
+from harness.pipelines.loading import load_base, load_model, save
 from harness.specs import Settings
 
 
 def opened(folder: Path) -> tuple[Family, Model]:
     family = open_family(folder, Settings())
-    return family, load_model(family, folder)[0]
+    return family, load_model(family, folder).model
 
 
 def base_model(folder: Path) -> Model:
-    return load_base(open_family(folder, Settings()))[0]
+    return load_base(open_family(folder, Settings())).model
 
 
 def write_adapter(model: Path, folder: Path, **lora: Any) -> Path:
@@ -43,6 +43,15 @@ def with_adapter(bench: Bench, **lora: Any) -> Path:
     return adapter
 
 
+def merge_in_place(model: Model) -> None:
+    """For a model to which transformers attached an adapter, which it has no call to merge."""
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.merge()
+            model.set_submodule(name, layer.get_base_layer())
+    model._hf_peft_config_loaded = False
+
+
 def save_merged(bench: Bench, model: Model) -> None:
     (bench.merged / "model.safetensors").unlink()
     if hasattr(model.config, "has_lora_adapter"):
@@ -54,10 +63,7 @@ def merge_as_if(bench: Bench, adapter: Path, **settings: object) -> None:
     """Merges the adapter under other settings than it has."""
     misread = shutil.copytree(adapter, bench.folder / "misread")
     update_json(misread / "adapter_config.json", **settings)
-    model = base_model(bench.subject.folder)
-    attach(model, misread)
-    merge(model)
-    save_merged(bench, model)
+    save_merged(bench, peft.PeftModel.from_pretrained(base_model(bench.subject.folder), misread).merge_and_unload())
 
 
 def quantise(file: Path) -> None:

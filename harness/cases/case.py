@@ -25,6 +25,8 @@ class Case:
     reference_text: str | None = None
     """None when there is none; the empty string says that nothing is spoken."""
     language: str | None = None
+    """Of the speech, or of a translation's target."""
+    source_language: str | None = None
 
 
 def is_probe(case: str) -> bool:

@@ -17,13 +17,14 @@ SOURCE_TEXT = ("source_text",)
 TARGET_TEXT = ("target_text", "reference_text", "reference", "target", "translation", "text")
 ID = ("id", "utt_id", "utterance_id")
 LANGUAGE = ("language", "lang", "locale")
-TARGET_LANGUAGE = ("target_language", "target_lang", *LANGUAGE)
+TARGET_LANGUAGE = ("target_language", "target_lang", "tgt_lang", *LANGUAGE)
+SOURCE_LANGUAGE = ("source_language", "source_lang", "src_lang")
 OFFSET = ("offset", "start", "start_time")
 DURATION = ("duration",)
 END = ("end", "end_time")
 
 INPUT = frozenset(FILE + SOURCE_TEXT)
-KNOWN = INPUT.union(TEXT, TARGET_TEXT, ID, TARGET_LANGUAGE, OFFSET, DURATION, END)
+KNOWN = INPUT.union(TEXT, TARGET_TEXT, ID, TARGET_LANGUAGE, SOURCE_LANGUAGE, OFFSET, DURATION, END)
 
 _BY_LETTERS = {name.replace("_", ""): name for name in sorted(KNOWN)}
 

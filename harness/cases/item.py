@@ -8,6 +8,7 @@ from harness.arrays import Array, Source
 from harness.cases.audio import load_audio
 from harness.cases.case import Case
 from harness.cases.probes import render
+from harness.errors import CannotCheckError
 from harness.trace import Probe
 
 
@@ -16,10 +17,21 @@ class Item:
     case: Case
     """For a probe, the case that it is made from."""
     probe: Probe | None = None
+    is_sampled: bool = False
+    """Whether it gets the slower checks: a checkpoint's own `generate()`, and the adapter's strength."""
 
     @property
     def id(self) -> str:
         return (self.probe or self.case).id
+
+    def cannot_run(self, cause: str) -> CannotCheckError:
+        """A failure of the reference says nothing of any candidate, so it stops the run."""
+        if self.probe:
+            return CannotCheckError(
+                f"the reference cannot run {self.id} ({self.probe.description}): {cause}\n"
+                "If your model never gets such input, leave the probes out with --no-probes."
+            )
+        return CannotCheckError(f"{self.case.origin}: the reference cannot run {self.id}: {cause}")
 
     def batches(self, rate: int) -> list[list[Source]]:
         source = load_audio(self.case, rate) if self.case.source_text is None else self.case.source_text

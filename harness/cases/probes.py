@@ -1,14 +1,27 @@
-"""Inputs that the user did not think of, made from the first clip and the model's own lengths."""
+"""Inputs that the user did not think of, made from a clip of speech and the model's own lengths."""
 
 from itertools import cycle, islice
+from pathlib import Path
 
 import numpy as np
 
 from harness.arrays import Array, Source
-from harness.cases.case import PROBE_PREFIX
+from harness.cases.case import PROBE_PREFIX, Case
 from harness.trace import Probe, Signal
 
 REPEAT = f"{PROBE_PREFIX}repeat"
+OUR_SPEECH = Case(f"{PROBE_PREFIX}speech", "audio", "the probes' speech", Path(__file__).with_name("speech.flac"))
+"""What probes are made from when no clip of a suite holds speech."""
+
+_FRAME_SECONDS = 0.02
+_AUDIBLE = 0.003
+
+
+def holds_speech(samples: Array, rate: int) -> bool:
+    """Audible, and with the pauses that a hum, a tone or steady noise lacks."""
+    frames = np.array_split(samples, max(int(len(samples) / rate / _FRAME_SECONDS), 1))
+    quiet, loud = np.percentile([frame.std() for frame in frames], [10, 95])
+    return bool(loud > max(_AUDIBLE, 3 * quiet))
 
 
 def _probe(name: str, description: str, *passes: list[Signal], steps: int | None = 3) -> Probe:

@@ -91,6 +91,7 @@ class _RowReader:
                 source_text=source_text,
                 reference_text=self._text(row, columns.TARGET_TEXT) or None,
                 language=self._language(row, columns.TARGET_LANGUAGE),
+                source_language=self._language(row, columns.SOURCE_LANGUAGE),
             )
         missing = "names no file" if self._has_files else "has no source_text"
         self._problems.add(row.origin, f"the row {missing}. Fill it in or remove the row.")

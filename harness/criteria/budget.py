@@ -16,13 +16,15 @@ class Budget:
     agreement: float
     cache_error: float
     """How far a cached step may be from the candidate's own uncached pass, at the least."""
+    changed_words: float
+    """The share of `native`'s words that may change, where a runtime gives only text and a clip has no reference."""
 
 
 BUDGETS: dict[Precision, Budget] = {
-    "fp16": Budget(1e-4, 1e-3, 0.98, 0.1),
-    "bf16": Budget(2e-3, 1e-2, 0.96, 0.1),
-    "int8": Budget(5e-3, 2.5e-2, 0.97, 0.02),
-    "int4": Budget(0.25, 0.7, 0.85, 0.02),
+    "fp16": Budget(1e-4, 1e-3, 0.98, 0.1, 0.1),
+    "bf16": Budget(2e-3, 1e-2, 0.96, 0.1, 0.2),
+    "int8": Budget(5e-3, 2.5e-2, 0.97, 0.02, 0.3),
+    "int4": Budget(0.25, 0.7, 0.85, 0.02, 0.5),
 }
 # Probes are unnatural inputs, on which rounding costs more than on speech.
 PROBE_ALLOWANCE = 10
@@ -90,7 +92,7 @@ def miswired_step(trace: Trace, tolerance: float) -> int | None:
 
 def derailed(trace: Trace, native: Trace) -> str | None:
     for ours, theirs in zip(trace.windows, native.windows, strict=False):
-        if theirs.stop == "length":
+        if theirs.stop == "length" or ours.language_flip:
             continue
         if len(ours.tokens) > 2 * len(theirs.tokens) + 10 or (
             ours.stop == "length" and len(ours.tokens) > len(theirs.tokens) + 10

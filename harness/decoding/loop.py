@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -30,8 +29,6 @@ class Decoded:
     path: list[int]
     logits: list[Array] = field(default_factory=list)
     """Greedy only: each step's [1, vocabulary]."""
-    margin: float = float("inf")
-    """Beam search only: the closest call between a kept and a dropped beam."""
 
 
 def decode(decoder: Decoder, start: Start, search: Search) -> Decoded:
@@ -60,7 +57,6 @@ def _beam_search(decoder: Decoder, start: Start, search: Search) -> Decoded:
     paths: list[list[int]] = [[]]
     totals = np.zeros(1, np.float32)
     finished: list[tuple[float, list[int]]] = []
-    margins = [float("inf")]
     logits = start()
     while True:
         scores = np.nan_to_num(search.scores(paths, log_softmax(logits)) + totals[:, None], nan=_BANNED, neginf=_BANNED)
@@ -76,13 +72,8 @@ def _beam_search(decoder: Decoder, start: Start, search: Search) -> Decoded:
             elif rank < width and score > _BANNED / 2:
                 finished.append((score / length**rules.length_penalty, path))
         finished = sorted(finished, key=lambda beam: -beam[0])[:width]
-        for ranked in ([beam[0] for beam in growing], scores.flat[top].tolist()):
-            margins += [
-                kept - dropped for kept, dropped in pairwise(ranked[width - 1 : width + 1]) if dropped > _BANNED / 2
-            ]
         if not growing or (len(finished) == width and not _can_improve(search, growing[0][0], length, finished[-1][0])):
-            margins += [best[0] - second[0] for best, second in pairwise(finished[:2])]
-            return Decoded(finished[0][1] if finished else [], margin=min(margins))
+            return Decoded(finished[0][1] if finished else [])
         best_totals, rows, best_paths = zip(*growing[:width], strict=True)
         totals, paths = np.array(best_totals, np.float32), list(best_paths)
         decoder.reorder(np.array(rows))

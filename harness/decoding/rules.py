@@ -1,6 +1,8 @@
 """A generation config as rules: which tokens may follow, and when to stop."""
 
 import json
+import math
+from itertools import takewhile
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -8,30 +10,42 @@ import torch
 from pydantic import BaseModel, BeforeValidator, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 from transformers.generation import logits_process
 
-from harness.arrays import Array
+from harness.arrays import Array, log_softmax
 from harness.errors import CannotCheckError
 
-# Settings that change what generate() gives and that our loop lacks, with the value that turns each off.
-_UNSUPPORTED = {
-    "guidance_scale": 1,
-    "num_beam_groups": 1,
-    "penalty_alpha": 0,
-    "token_healing": False,
-    "use_mtp": False,
-    "constraints": None,
-    "dola_layers": None,
-    "force_words_ids": None,
-    "max_time": None,
-    "stop_strings": None,
-    "watermarking_config": None,
-}
+# These change how generate() gets its result, or what it returns beside it, and not the tokens.
+_NO_EFFECT = {
+    "transformers_version", "use_cache", "cache_config", "max_cache_len", "compile_config", "disable_compile",
+    "continuous_batching_config", "low_memory", "prefill_chunk_size", "return_dict_in_generate", "output_attentions",
+    "output_hidden_states", "output_scores", "output_logits", "pad_token_id",
+}  # fmt: skip
+_IN_THE_PROMPT_OR_LIMIT = {"bos_token_id", "decoder_start_token_id", "max_length", "max_new_tokens"}
+_OF_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"}
+# Speculative decoding gives the tokens of plain decoding, so our loop need not implement it.
+_SPECULATIVE = ("assistant", "prompt_lookup", "max_matching_ngram", "lookbehind", "speculation")
+_OFF = {"guidance_scale": 1, "penalty_alpha": 0}
 
 Ids = Annotated[list[int], BeforeValidator(lambda value: [value] if isinstance(value, int) else value)]
 
 
+def other_settings(config: Any) -> dict[str, JsonValue]:
+    """Every setting that is on, may change the tokens, and is not one of `Rules`."""
+    ignored = {*Rules.model_fields, *_NO_EFFECT, *_IN_THE_PROMPT_OR_LIMIT, *(() if config.do_sample else _OF_SAMPLING)}
+    if config.cache_implementation != "quantized":
+        ignored.add("cache_implementation")
+    defaults = config._get_default_generation_params() | _OFF
+    return {
+        name: value if isinstance(value, int | float | str | list) else str(value)
+        for name, value in vars(config).items()
+        if not (name in ignored or name.startswith("_") or value is None or value is False)
+        if value != defaults.get(name)
+    }
+
+
 def unsupported_settings(config: Any) -> list[str]:
-    names = [name for name, off in _UNSUPPORTED.items() if getattr(config, name, None) not in (None, off)]
-    return [*names, "cache_implementation"] if config.cache_implementation == "quantized" else names
+    """Those of transformers' own settings that are on, and that our loop does not implement."""
+    stock = vars(type(config)())
+    return sorted(name for name in other_settings(config) if name in stock and not any(s in name for s in _SPECULATIVE))
 
 
 class Rules(BaseModel):
@@ -123,6 +137,19 @@ class Search:
 
     def best(self, path: list[int], logits: Array) -> int:
         return int(self.scores([path], logits[None])[0].argmax())
+
+    def beam_gap(self, one: tuple[list[int], Array], other: tuple[list[int], Array]) -> float:
+        """How far apart beam search ranks two results, each a path and its logits, in the units of one logit."""
+
+        def score(path: list[int], logits: Array) -> float:
+            steps = [self.scores([path[:step]], log_softmax(logits[step][None]))[0, i] for step, i in enumerate(path)]
+            is_whole = all(self.ends(path[: step + 1]) == (step + 1 == len(path)) for step in range(len(path)))
+            return float(np.sum(steps, dtype=np.float64)) / len(path) ** penalty if path and is_whole else -math.inf
+
+        penalty, longest = self.rules.length_penalty, max(len(one[0]), len(other[0]))
+        shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(one[0], other[0], strict=False))))
+        # A score is a sum over steps, whose rounding errors add up as a random walk does.
+        return float(abs(score(*one) - score(*other)) * longest**penalty / math.sqrt(max(longest - shared, 1)))
 
     def ends(self, path: list[int]) -> bool:
         return path[-1] in self.rules.eos_token_id or len(path) >= self.limit

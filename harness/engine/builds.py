@@ -9,34 +9,29 @@ from harness.engine.inventory import read_graph
 from harness.engine.memo import Job
 from harness.engine.workshop import Workshop
 from harness.errors import CannotCheckError
-from harness.results import Stage
 from harness.specs import CandidateSpec, GraphRole
 from harness.trace import Crash, Record
 
-_STAGE_OF: dict[GraphRole, Stage] = {"decoder": "prefill", "encoder": "encoder", "embed": "embed"}
-
-
-class BuildError(Exception):
-    def __init__(self, crash: Crash) -> None:
-        self.crash = crash
+_ROLES: tuple[GraphRole, ...] = ("decoder", "encoder", "embed")
 
 
 class Builds:
     def __init__(self, shop: Workshop) -> None:
         self._shop, self._tasks, self._keys, self._memo = shop, shop.tasks, shop.keys, shop.memo
 
-    def _make(self, label: str, jobs: Mapping[Stage, Callable[[], Record]]) -> None:
-        results = self._shop.compute(label, {stage: Job(None, job) for stage, job in jobs.items()})
-        for stage in jobs:
-            if isinstance(crash := results[stage], Crash):
-                if "No space left" in crash.message:
-                    raise CannotCheckError("the cache's disk is full. Free some space, or set EQUIV_CACHE elsewhere.")
-                raise BuildError(Crash(message=f"{label} failed: {crash.message}", stage=stage))
+    def _make(self, label: str, jobs: Mapping[str, Callable[[], Record]]) -> None:
+        """The user did not give these files, so a crash here is no verdict on their model."""
+        results = self._shop.compute(
+            label, {name: Job(None, job, self._shop.time_limit()) for name, job in jobs.items()}
+        )
+        for name in jobs:
+            if isinstance(crash := results[name], Crash):
+                raise CannotCheckError(f"{label} the {name} failed: {crash.message}")
 
     def weights(self) -> str:
         """The name of the sketches of base plus adapter."""
         if self._memo.lacks(self._keys.weights):
-            self._make("reading weights", {"weights": partial(self._tasks.merge, self._keys.weights, None)})
+            self._make("reading", {"weights": partial(self._tasks.merge, self._keys.weights, None)})
         return self._keys.weights
 
     def merged(self) -> Path:
@@ -55,7 +50,7 @@ class Builds:
         if not (folder := cache.folder(name)):
             export = partial(self._tasks.export, self.checkpoint(spec))
             with cache.filling(name) as folder:
-                self._make("exporting", {stage: partial(export, role, folder) for role, stage in _STAGE_OF.items()})
+                self._make("exporting", {role: partial(export, role, folder) for role in _ROLES})
         return folder
 
     def ready(self, spec: CandidateSpec) -> CandidateSpec:

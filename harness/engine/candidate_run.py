@@ -3,7 +3,8 @@
 from contextlib import suppress
 from functools import cached_property, partial
 
-from harness.engine.builds import BuildError, Builds
+from harness.cases.item import Item
+from harness.engine.builds import Builds
 from harness.engine.memo import Job, finished
 from harness.engine.reference_run import ReferenceRun
 from harness.engine.workshop import PROFILE, Workshop
@@ -17,6 +18,7 @@ class CandidateRun:
         self._shop, self._tasks, self._memo, self._builds = shop, shop.tasks, shop.memo, Builds(shop)
         self._native, self._reference = native, reference
         self._is_opaque = spec.kind == "outside"
+        self._profile_key = shop.keys.candidate("profile", spec, Item(shop.plan.seed))
         self.spec = spec
         self.traces = PipelineTraces()
 
@@ -36,15 +38,13 @@ class CandidateRun:
     def run(self) -> None:
         try:
             self._run()
-        except BuildError as error:
-            self.traces.profile = CandidateProfile(crash=error.crash)
         except CannotCheckError as error:
             self.traces.error = str(error)
 
     def _run(self) -> None:
         known, missing = self._memo.recall(Trace, {name: self._key("trace", name) for name in self._comparable()})
         self.traces.add_reused(known)
-        profile: Record | None = self._memo.known(CandidateProfile, self._key("profile"))
+        profile: Record | None = self._memo.known(CandidateProfile, self._profile_key)
         if jobs := ({} if profile else {PROFILE: self._profile_job()}) | self._trace_jobs(missing):
             results = self._shop.compute(self.spec.name, jobs, loads_models=bool(self._ready.checkpoint))
             profile = results.pop(PROFILE, profile)
@@ -66,8 +66,8 @@ class CandidateRun:
         # A merge leaves the sketches behind, so it goes before asking for them.
         ready = self._ready
         tensors = self._builds.weights() if self.spec.kind == "checkpoint" else self._native.tensors()
-        run = partial(self._tasks.profile, ready, self._reference, tensors)
-        return Job(self._key("profile"), run, self._timeout(PROFILE))
+        run = partial(self._tasks.profile, ready, self._reference, self._shop.plan.seed, tensors)
+        return Job(self._profile_key, run, self._timeout(PROFILE))
 
     def _trace_jobs(self, names: list[str]) -> dict[str, Job]:
         passes = {} if self._is_opaque else self._native.passes(names)
@@ -79,10 +79,10 @@ class CandidateRun:
 
     def explain(self, cases: list[str]) -> None:
         # The failure stands without its explanation.
-        with suppress(BuildError, CannotCheckError):
+        with suppress(CannotCheckError):
             self._locate(cases)
         if cases and (self.spec.graph_files or self.spec.builds_export):
-            with suppress(BuildError, CannotCheckError):
+            with suppress(CannotCheckError):
                 self._lint()
 
     def _locate(self, cases: list[str]) -> None:
@@ -98,7 +98,7 @@ class CandidateRun:
         lint: Record | None = self._memo.known(Lint, self._key("lint"))
         if not lint:
             weights = None if self.spec.kind == "rewrite" else self._builds.weights()
-            job = Job(self._key("lint"), partial(self._tasks.lint, self._ready, weights))
+            job = Job(self._key("lint"), partial(self._tasks.lint, self._ready, weights), self._shop.time_limit())
             lint = self._shop.compute(f"linting {self.spec.name}", {PROFILE: job})[PROFILE]
         if isinstance(lint, Lint):
             self.traces.lint = lint.lines

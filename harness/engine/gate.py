@@ -77,7 +77,7 @@ def _check(
     attachments.add_rerun_commands(result, ["equiv", "check", *command])
     if options.audio:
         previews.add_to(result)
-        attachments.save_failing_probes(result, name, plan.cases[0], evidence.reference, options.report)
+        attachments.save_failing_probes(result, name, plan.seed, evidence.reference, options.report)
         attachments.point_to_saved_inputs(result, findings)
     return Checked(result=result, findings=findings)
 
@@ -122,7 +122,9 @@ def _describe(
 ) -> None:
     result.model, result.artefacts = suite.model, plan.artefacts
     result.settings = suite.model_dump(exclude_defaults=True)
-    result.not_checked += whole.not_checked + ([] if options.probes else ["probes"])
+    result.not_checked += whole.not_checked + plan.not_checked
+    result.not_checked += [] if options.probes else ["No edge cases were run (--no-probes)."]
+    result.stand_ins = [stand_in for spec in plan.candidates for stand_in in spec.stand_ins]
     for name, info in result.cases.items():
         info.seconds = plan.seconds.get(name)
     result.complete = selection == WHOLE

@@ -59,7 +59,7 @@ def heading(suite: Suite, artefacts: Mapping[str, Mapping[str, str]]) -> Golden:
 
     model = {"model": portable(suite.model)} | ({"adapter": portable(suite.adapter)} if suite.adapter else {})
     model |= {f"{role} files": key(artefacts[role])[:16] for role in ("model", "adapter") if role in artefacts}
-    told = {"revision", "language", "system", "prompt", "generate", "sample_rate"}
+    told = {"revision", "language", "source_language", "system", "prompt", "generate", "sample_rate"}
     return Golden(
         model=model,
         settings=suite.model_dump(mode="json", include=told, exclude_defaults=True),

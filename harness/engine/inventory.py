@@ -7,8 +7,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from harness.cases.audio import inspect_audio
+from harness.cases.audio import inspect_audio, load_audio
 from harness.cases.case import Case
+from harness.cases.probes import holds_speech
 from harness.engine import sources
 from harness.engine.cache import Cache, key
 from harness.engine.machine import software_key
@@ -16,8 +17,10 @@ from harness.engine.watch import Watch
 from harness.engine.worker_process import start_importing
 from harness.errors import CannotCheckError
 from harness.files import relative
+from harness.model_files import config_files
 from harness.specs import GraphFile
 
+_SPEECH_RATE = 8000
 _GRAPH_FILE = TypeAdapter(GraphFile)
 
 
@@ -84,8 +87,16 @@ class Inventory:
             sources.require_real(file)
         self.artefacts[role] = {relative(file, folder): self._digest(file) for file in sorted(files)}
 
-    def weights(self, role: str, setting: str, name: str, revision: str | None = None) -> Path:
-        folder = sources.weights_folder(setting, name, self._root, revision)
-        self.record(role, folder, sources.config_files(folder) + sources.weight_files(folder))
+    def holds_speech(self, case: Case, digest: str) -> bool:
+        if case.kind != "audio":
+            return True
+        name = key("speech", software_key(), digest)
+        if (known := self._cache.get(name)) is None:
+            self._cache.put(name, known := bytes([holds_speech(load_audio(case, _SPEECH_RATE), _SPEECH_RATE)]))
+        return case.reference_text != "" and any(known)
+
+    def weights(self, role: str, named: sources.Named, is_adapter: bool = False) -> Path:
+        folder = sources.weights_folder(named, self._root, is_adapter)
+        self.record(role, folder, config_files(folder) + sources.weight_files(folder))
         sources.require_whole_weights(folder)
         return folder

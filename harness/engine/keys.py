@@ -15,12 +15,16 @@ class Keys:
         settings = plan.reference.settings
         uses_gpu = settings.device != "cpu" or any(spec.providers[0] != CPU for spec in plan.candidates)
         files = [plan.artefacts.get(role) for role in ("model", "adapter")]
-        self.weights = key("weights", machine_key(uses_gpu), files, settings.trust_remote_code, settings.device)
+        language = plan.reference.language_in_weights and settings.language
+        self.weights = key(
+            "weights", machine_key(uses_gpu), files, settings.trust_remote_code, settings.device, language
+        )
         self._reference = key(self.weights, asdict(settings))
 
     def reference(self, what: str, item: Item) -> str:
         probe = item.probe and item.probe.model_dump()
-        return key(what, self._reference, self._plan.inputs[item.case.id], item.case.language, probe)
+        languages = item.case.language, item.case.source_language
+        return key(what, self._reference, self._plan.inputs[item.case.id], languages, item.is_sampled, probe)
 
     def merged_folder(self) -> str:
         return key("merged", self.weights)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from harness.cases.case import Case
 from harness.cases.manifest import read_cases
 from harness.config import Config, Suite
-from harness.engine.sources import local, outline_folder
+from harness.engine.sources import Named, adapter_folder, local, model_folder, reference_names
 from harness.errors import CannotCheckError
 from harness.families import has_graphs, supported
 from harness.files import read_json
@@ -17,6 +17,8 @@ class Outline:
     cases: list[Case]
     pipelines: list[str]
     not_checked: list[str]
+    model: Named
+    adapter: Named | None
 
 
 def cases_of(config: Config, name: str) -> list[Case]:
@@ -25,22 +27,30 @@ def cases_of(config: Config, name: str) -> list[Case]:
     if local(suite.model, config.root).is_file():
         # A lone graph gives labels, not words.
         cases = [replace(case, reference_text=None) for case in cases]
-    return [replace(case, language=case.language or suite.language) for case in cases]
+    return [
+        replace(
+            case,
+            language=case.language or suite.language,
+            source_language=case.source_language or suite.source_language,
+        )
+        for case in cases
+    ]
 
 
 def outline(config: Config, name: str) -> Outline:
     suite, cases = config.suites[name], cases_of(config, name)
-    model = outline_folder(suite.model, config.root, suite.revision)
+    model_name, adapter_name = reference_names(suite, config.root)
+    model = model_folder(model_name, config.root)
+    adapter = adapter_folder(adapter_name, config.root) if adapter_name else None
     not_checked = []
     if model.is_file():
         applicable = _for_a_graph(suite)
     else:
-        has_adapter = suite.adapter or (model / "adapter_config.json").exists()
-        applicable = ["merged"] if has_adapter or suite.merged else []
+        applicable = ["merged"] if adapter or suite.merged else []
         asks_for_graphs = {"manual", "onnx"} & set(suite.pipelines or ()) or any(
             table.onnx or getattr(table, "graphs", None) for table in (suite, *suite.extra.values())
         )
-        if has_graphs(model):
+        if has_graphs(model, adapter):
             applicable += ["manual", "onnx"]
         elif asks_for_graphs:
             raise CannotCheckError(
@@ -48,14 +58,15 @@ def outline(config: Config, name: str) -> Outline:
                 f"graphs; those that can are {', '.join(supported())}. Leave out `onnx` and `manual`."
             )
         else:
-            not_checked.append("graphs, as this architecture is not supported")
+            not_checked.append("No graphs were made or run: this architecture cannot be split into them.")
     applicable += suite.extra
     if unfit := [wanted for wanted in suite.pipelines or () if wanted not in (NATIVE, *applicable)]:
         why = "there is no adapter to merge" if unfit[0] == "merged" else "it does not apply to this model"
         raise CannotCheckError(f"pipelines: {unfit[0]!r} cannot run, because {why}.")
     chosen = [pipeline for pipeline in applicable if pipeline in (suite.pipelines or applicable)]
-    not_checked += [f"the {pipeline} pipeline" for pipeline in applicable if pipeline not in chosen]
-    return Outline(cases, [NATIVE, *chosen], not_checked)
+    if left_out := [pipeline for pipeline in applicable if pipeline not in chosen]:
+        not_checked.append(f"Left out by `pipelines`: {', '.join(left_out)}.")
+    return Outline(cases, [NATIVE, *chosen], not_checked, model_name, adapter_name)
 
 
 def _for_a_graph(suite: Suite) -> list[str]:

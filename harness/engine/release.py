@@ -8,18 +8,19 @@ from functools import partial
 from pathlib import Path
 
 from harness.config import Config, Suite
-from harness.engine.builds import BuildError, Builds
+from harness.engine.builds import Builds
 from harness.engine.cache import open_cache
 from harness.engine.gate import Checked, check_suite
 from harness.engine.options import Options
 from harness.engine.outline import outline
 from harness.engine.plan import Planner
-from harness.engine.sources import config_files
 from harness.engine.workshop import Workshop
 from harness.errors import CannotCheckError
+from harness.families.kinds.languages import model_code
 from harness.files import read_json
+from harness.model_files import files_to_ship
 from harness.progress import Progress
-from harness.specs import EXPORT_SETTINGS
+from harness.specs import EXPORT_SETTINGS, ReferenceSpec
 
 
 def export_suite(config: Config, name: str, out: Path, options: Options, progress: Progress) -> Checked:
@@ -49,29 +50,31 @@ def _stage(config: Config, name: str, staged: Path, options: Options, progress: 
     with open_cache(options.cache) as cache, cache.in_use():
         plan = Planner(config, name, cache).plan(outline(config, name))
         builds = Builds(Workshop(plan, [], cache, options.workers, progress))
-        try:
-            merged, graphs = builds.merged(), builds.exported(plan.candidates[0])
-        except BuildError as error:
-            raise CannotCheckError(error.crash.message) from None
+        merged, graphs = builds.merged(), builds.exported(plan.candidates[0])
         copy = partial(shutil.copytree, copy_function=shutil.copyfile)
         copy(merged, staged / "merged")
         copy(graphs, staged / "onnx")
     for folder in (staged / "merged", staged / "onnx"):
         folder.chmod(staged.stat().st_mode)
-        _add_configs(folder, plan.reference.model, staged / "merged", config.suites[name])
+        _add_configs(folder, plan.reference, staged / "merged", config.suites[name])
 
 
-def _add_configs(folder: Path, model: Path, merged: Path, suite: Suite) -> None:
-    """The merged model's own configs, and the reference's tokenizer and preprocessor."""
-    sources = {file.name: file for file in (*config_files(model), *config_files(merged))}
-    for name, file in sources.items():
-        if not (name.startswith("adapter_") or name.endswith(".index.json") or (folder / name).exists()):
-            shutil.copyfile(file, folder / name)
+def _add_configs(folder: Path, reference: ReferenceSpec, merged: Path, suite: Suite) -> None:
+    """The merged model's own configs, and the tokenizer and preprocessor that it was trained with."""
+    for file in (*files_to_ship(merged, None), *files_to_ship(reference.model, reference.adapter)):
+        if not (folder / file.name).exists():
+            shutil.copyfile(file, folder / file.name)
     generation = folder / "generation_config.json"
     if suite.generate and generation.exists():
         # The folder should decode as it was checked.
         settings = {key: value for key, value in suite.generate.items() if key != "do_sample"}
         cleared = {"max_new_tokens": None} if "max_length" in settings else {}
         generation.write_text(json.dumps(read_json(generation) | cleared | settings, indent=2), encoding="utf-8")
-    told = suite.model_dump(include={"language", "system", "prompt"}, exclude_none=True)
+    told = suite.model_dump(include={"language", "source_language", "system", "prompt"}, exclude_none=True)
+    if reference.language_in_weights and reference.settings.language:
+        told["language"] = reference.settings.language
+        # Loaded with no arguments, the tokenizer must have the alphabet of the weights beside it.
+        code = model_code(told["language"], read_json(folder / "vocab.json"))
+        tokenizer = read_json(folder / "tokenizer_config.json") | {"target_lang": code}
+        (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer, indent=2), encoding="utf-8")
     (folder / EXPORT_SETTINGS).write_text(json.dumps(told, ensure_ascii=False, indent=2), encoding="utf-8")

@@ -11,7 +11,7 @@ from harness.engine import sources, tasks
 from harness.engine.cache import open_cache
 from harness.engine.inventory import Inventory
 from harness.engine.outline import Outline, outline
-from harness.engine.plan import demands_of, settings_of
+from harness.engine.plan import reference_spec
 from harness.engine.workers import Workers
 from harness.errors import CannotCheckError
 from harness.files import relative, typed_path, write_atomically
@@ -43,10 +43,11 @@ def _vet(config: Config, name: str, found: Outline) -> None:
     suite = config.suites[name]
     with open_cache(reuse=True) as cache:
         Inventory(config.root, cache).inspect(found.cases)
-    model = sources.config_folder(suite.model, config.root, suite.revision)
+    model = sources.config_folder(found.model, config.root)
     if model.is_file():
         return
-    job = partial(tasks.vet, model, settings_of(suite), demands_of(found.cases))
+    adapter = sources.config_folder(found.adapter, config.root) if found.adapter else None
+    job = partial(tasks.vet, reference_spec(suite, found.cases, model, adapter))
     with Workers(count=1, threads=1, loads_models=False) as workers:
         ((_, outcome),) = workers.run({name: job})
     if isinstance(outcome, Crash):

@@ -9,7 +9,7 @@ from harness.engine.candidate_run import CandidateRun
 from harness.engine.plan import Plan
 from harness.engine.reference_run import ReferenceRun
 from harness.engine.workshop import Workshop
-from harness.judge.follow_up import cases_to_locate, cases_to_measure
+from harness.judge.follow_up import cases_to_locate, cases_to_measure, other_beam_results
 from harness.progress import Progress
 from harness.results import NATIVE
 from harness.trace import Evidence
@@ -30,7 +30,9 @@ def run_shard(shard: Shard, cache: Cache, workers: int | None, progress: Progres
     with cache.in_use():
         shop = Workshop(shard.plan, shard.cases, cache, workers, progress)
         native = ReferenceRun(shop)
-        reference = native.run([Item(case) for case in shard.cases], shard.has_probe)
+        reference = native.run(
+            [Item(case, is_sampled=case.id in shard.plan.sampled) for case in shard.cases], shard.has_probe
+        )
         evidence = Evidence(reference=reference, pipelines={NATIVE: native.traces})
 
         candidates = [CandidateRun(shop, spec, native, reference) for spec in shard.plan.candidates]
@@ -40,5 +42,6 @@ def run_shard(shard: Shard, cache: Cache, workers: int | None, progress: Progres
 
         evidence.noise = native.noise(cases_to_measure(evidence, shard.plan.candidates))
         for candidate in candidates:
+            candidate.traces.beam_gaps = native.beam_gaps(other_beam_results(evidence, candidate.spec))
             candidate.explain(cases_to_locate(evidence, candidate.spec))
         return evidence

@@ -16,8 +16,8 @@ from harness.engine.cache import Cache
 from harness.errors import CannotCheckError
 from harness.pipelines.passes import pack, unpack
 from harness.pipelines.protocols import Candidate, Reference
-from harness.specs import CandidateSpec, Demands, GraphRole, ReferenceSpec, Settings
-from harness.trace import CandidateProfile, Lint, Location, Noise, Record, ReferenceProfile, Trace
+from harness.specs import CandidateSpec, GraphRole, ReferenceSpec
+from harness.trace import CandidateProfile, Lint, Location, Measure, Record, ReferenceProfile, Trace
 
 T = TypeVar("T")
 _opened: dict[str, Any] = {}
@@ -31,10 +31,10 @@ def _once(name: str, make: Callable[[], T]) -> T:
     return opened
 
 
-def vet(model: Path, settings: Settings, demands: Demands) -> None:
+def vet(reference: ReferenceSpec) -> None:
     from harness.pipelines.vetting import vetted_family
 
-    vetted_family(model, settings, demands)
+    vetted_family(reference)
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,17 @@ class Tasks:
             raise CannotCheckError("a cache entry was deleted or damaged during the run. Run again.")
         return safetensors.numpy.load(stored)
 
+    def _set_up_torch(self, runs_user_code: bool = False) -> None:
+        from harness.pipelines import kernels
+
+        kernels.configure(runs_user_code or self.reference.settings.trust_remote_code)
+
     def _native(self) -> Reference:
         from harness.pipelines.lone_graph import LoneGraph
         from harness.pipelines.native import Native
 
         spec = self.reference
+        self._set_up_torch()
         return _once("native", lambda: LoneGraph(spec, self.threads) if spec.graph else Native(spec))
 
     def reference_profile(self, seed: Case, tensors_name: str) -> ReferenceProfile:
@@ -70,8 +76,15 @@ class Tasks:
         trace.seconds = time.perf_counter() - start
         return trace
 
-    def noise(self, passes_name: str) -> Noise:
-        return Noise(value=self._native().noise(unpack(self._load(passes_name))))
+    def noise(self, item: Item, passes_name: str) -> Measure:
+        return Measure(value=self._native().noise(item, unpack(self._load(passes_name))))
+
+    def beam_gap(self, item: Item, passes_name: str, paths: list[list[int]]) -> Measure:
+        from harness.pipelines.native import Native
+
+        native = self._native()
+        assert isinstance(native, Native)
+        return Measure(value=native.beam_gap(item, unpack(self._load(passes_name)), paths))
 
     def stages(self, passes_name: str, stages_name: str) -> Record:
         passes = unpack(self._load(passes_name))
@@ -82,12 +95,14 @@ class Tasks:
     def merge(self, weights_name: str, save_to: Path | None) -> Record:
         from harness.pipelines.merging import merged_weights
 
+        self._set_up_torch()
         self._store(weights_name, merged_weights(self.reference, save_to))
         return Record()
 
     def export(self, checkpoint: Path, role: GraphRole, folder: Path) -> Record:
         from harness.pipelines.exporting import exportable_graphs, graph_file_name
 
+        self._set_up_torch()
         graphs = _once("export", lambda: exportable_graphs(self.reference, checkpoint))
         if role in graphs:
             graphs[role].export(folder / graph_file_name(role, len(graphs)))
@@ -106,14 +121,18 @@ class Tasks:
         from harness.pipelines.frame_graph import FrameGraph
         from harness.pipelines.outside import Outside
 
+        if spec.kind != "outside":
+            self._set_up_torch(spec.runs_user_code)
         if spec.kind == "graphs":
             return (FrameGraph if profile.is_single_pass else DecoderGraphs)(
                 spec, self.reference, profile, self.threads
             )
         return Outside(spec, profile) if spec.kind == "outside" else Checkpoint(spec, self.reference, profile)
 
-    def profile(self, spec: CandidateSpec, profile: ReferenceProfile, tensors_name: str) -> CandidateProfile:
-        return self._candidate(spec, profile).profile(self._load(tensors_name))
+    def profile(
+        self, spec: CandidateSpec, profile: ReferenceProfile, seed: Case, tensors_name: str
+    ) -> CandidateProfile:
+        return self._candidate(spec, profile).profile(seed, self._load(tensors_name))
 
     def trace(self, spec: CandidateSpec, profile: ReferenceProfile, item: Item, passes_name: str | None) -> Trace:
         start = time.perf_counter()
@@ -125,12 +144,12 @@ class Tasks:
         return self._candidate(spec, profile).locate(item, unpack(self._load(stages_name)))
 
     def lint(self, spec: CandidateSpec, weights_name: str | None) -> Lint:
-        from harness.graphs.lint import NO_TWIN, lint
-        from harness.pipelines.weights import FINGERPRINTS
+        from harness.graphs.lint import Fingerprints, lint
+        from harness.pipelines.weights import BASE, FINGERPRINTS, MERGED
 
-        known = self._load(weights_name)[FINGERPRINTS] if weights_name else None
-        lines = lint(spec.graph_files, known, spec.limits.is_reduced)
-        for said in lines.values():
-            if not self.reference.adapter and any(NO_TWIN in line for line in said):
-                said.append("If the export has an adapter merged into it, give it as `adapter`.")
-        return Lint(lines=lines)
+        known = None
+        if weights_name:
+            sketches = self._load(weights_name)
+            base = sketches[FINGERPRINTS + BASE] if self.reference.adapter else None
+            known = Fingerprints(sketches[FINGERPRINTS + MERGED], base)
+        return Lint(lines=lint(spec.graph_files, known, spec.limits.is_reduced))

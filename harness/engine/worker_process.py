@@ -86,9 +86,8 @@ def set_up(environment: dict[str, str], threads: int) -> None:
     first = takewhile(lambda folder: Path(folder) != libraries, sys.path)
     late = set(first) - set(environment.get("PYTHONPATH", "").split(os.pathsep))
     sys.path.sort(key=lambda folder: folder in late)
+    import torch
     from tqdm import tqdm
-
-    from harness.engine import kernels
 
     # The user's code may start processes of its own.
     multiprocessing.current_process().daemon = False
@@ -98,7 +97,7 @@ def set_up(environment: dict[str, str], threads: int) -> None:
     silence()
     # Its default is a named semaphore, which a worker that is stopped would leave behind.
     tqdm.set_lock(threading.RLock())
-    kernels.configure(threads)
+    torch.set_num_threads(threads)
     # The collector would otherwise walk, and so copy, all of the libraries' objects in every worker.
     gc.freeze()
     gc.enable()

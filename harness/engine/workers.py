@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from harness import whereabouts
 from harness.engine.worker_process import current_environment, set_up, start_importing
-from harness.errors import CannotCheckError
+from harness.errors import CannotCheckError, require_resources
 from harness.trace import Crash
 
 T = TypeVar("T")
@@ -89,6 +89,7 @@ def _guarded(job: Callable[[], T], cell: int) -> T | Crash:
     except CannotCheckError:
         raise
     except (Exception, SystemExit) as error:
+        require_resources(error)
         return Crash.of(error)
 
 

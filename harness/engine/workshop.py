@@ -21,11 +21,16 @@ class Workshop:
     def __init__(self, plan: Plan, cases: list[Case], cache: Cache, workers: int | None, progress: Progress) -> None:
         self._threads = machine.threads_per_worker(plan.weights_size)
         self._count = workers or machine.default_workers(plan.weights_size, plan.reference.settings.device)
-        # Probes are made from the suite's first case, whichever shard it is in.
-        unread = {case.path for case in plan.cases} - {case.path for case in (plan.cases[0], *cases)}
+        # Probes are made from one case of the suite, whichever shard it is in.
+        unread = {case.path for case in plan.cases} - {case.path for case in (plan.seed, *cases)}
         self.plan, self.keys = plan, Keys(plan)
         self.memo = Memo(cache, progress, plan.watch.without(unread))
         self.tasks = Tasks(plan.reference, cache, self._threads)
+
+    def time_limit(self, seconds_of_audio: float = 0.0) -> float:
+        """For the reference, a merge or an export. Far above what a slow machine needs: it is there to end a hang."""
+        gigabytes = self.plan.weights_size / 1e9
+        return self.plan.timeout or 600 + 1200 * gigabytes + seconds_of_audio * (5 + 20 * gigabytes)
 
     def workers(self, loads_models: bool = True) -> Workers:
         return Workers(self._count, self._threads, loads_models)

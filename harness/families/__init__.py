@@ -3,9 +3,10 @@
 import importlib
 import pkgutil
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from harness.files import read_json
+from harness.model_files import ADAPTER_CONFIG, trained_files
 from harness.specs import Settings
 
 if TYPE_CHECKING:
@@ -19,20 +20,35 @@ def supported() -> list[str]:
     return [module.name for module in modules if not module.ispkg and module.name != _FALLBACK]
 
 
-def _module_name(folder: Path) -> str:
-    config = read_json(folder / "config.json")
-    if any(name.endswith("ForCTC") for name in config.get("architectures") or ()):
+def _config(model: Path, adapter: Path | None) -> dict[str, Any]:
+    return read_json((adapter if adapter and (adapter / "config.json").exists() else model) / "config.json")
+
+
+def _module_name(model: Path, adapter: Path | None) -> str:
+    config = _config(model, adapter)
+    # An adapter may have put a CTC head on a model that was only pretrained.
+    trained_as = (read_json(adapter / ADAPTER_CONFIG).get("auto_mapping") or {}) if adapter else {}
+    classes = [*(config.get("architectures") or ()), trained_as.get("base_model_class", "")]
+    if any(name.endswith("ForCTC") for name in classes):
         return "ctc"
     model_type = str(config.get("model_type"))
     return model_type if model_type in supported() else _FALLBACK
 
 
-def has_graphs(folder: Path) -> bool:
+def has_graphs(model: Path, adapter: Path | None) -> bool:
     """Whether we can split this checkpoint into graphs. Imports no torch."""
-    return _module_name(folder) != _FALLBACK
+    return _module_name(model, adapter) != _FALLBACK
 
 
-def open_family(folder: Path, settings: Settings) -> "Family":
-    module = importlib.import_module(f"{__name__}.{_module_name(folder)}")
-    family: Family = module.FAMILY(folder, settings)
+def has_language_weights(model: Path, adapter: Path | None) -> bool:
+    """Whether each language has weights and an alphabet of its own, as in MMS."""
+    if not _config(model, adapter).get("adapter_attn_dim"):
+        return False
+    vocabulary = (trained_files(model, adapter).tokenizer or model) / "vocab.json"
+    return vocabulary.exists() and any(isinstance(entry, dict) for entry in read_json(vocabulary).values())
+
+
+def open_family(model: Path, settings: Settings, adapter: Path | None = None) -> "Family":
+    module = importlib.import_module(f"{__name__}.{_module_name(model, adapter)}")
+    family: Family = module.FAMILY(model, settings, adapter)
     return family

@@ -1,13 +1,19 @@
 """wav2vec2 and its relatives: one pass gives a label for every frame."""
 
 import math
+from functools import cached_property
 from itertools import groupby
-from typing import ClassVar
+from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
 
 from harness.arrays import Array, Tensors
+from harness.errors import LanguageError
+from harness.families import has_language_weights
 from harness.families.kinds.family import Family, Model, Output, to_array, to_torch
+from harness.families.kinds.languages import model_code
+from harness.files import read_json
 from harness.graphs.torch_graph import Example, TorchGraph
 from harness.specs import GraphRole
 from harness.trace import Conduct
@@ -17,6 +23,49 @@ class Ctc(Family):
     auto_class: ClassVar[str] = "AutoModelForCTC"
     is_single_pass: ClassVar[bool] = True
     has_stock_encoder: ClassVar[bool] = False
+
+    @cached_property
+    def _target_language(self) -> str | None:
+        """MMS's code for the language, whose weights and alphabet replace the default ones."""
+        if not (self.settings.language and has_language_weights(self.folder, self.adapter)):
+            return None
+        return model_code(self.settings.language, self.load("AutoTokenizer", self.trained.tokenizer).vocab)
+
+    def _language_weights(self, folder: Path) -> bool:
+        return any((folder / f"adapter.{self._target_language}.{kind}").exists() for kind in ("safetensors", "bin"))
+
+    def check_language(self) -> None:
+        if not (code := self._target_language) or self._language_weights(self.folder):
+            return
+        saved = read_json((self.trained.tokenizer or self.folder) / "tokenizer_config.json").get("target_lang")
+        if saved != code and len(self.tokenizer.vocab) > 1:
+            raise LanguageError(f"the model has no weights for the language {code!r} (adapter.{code}.safetensors).")
+
+    def after_load(self, model: Model, folder: Path) -> None:
+        if self._target_language and self._language_weights(folder):
+            model.load_adapter(self._target_language)
+
+    @property
+    def tokenizer(self) -> Any:
+        tokenizer, code = super().tokenizer, self._target_language
+        if code and isinstance(tokenizer.vocab.get(code), dict) and tokenizer.target_lang != code:
+            tokenizer.set_target_lang(code)
+        return tokenizer
+
+    def _head_name(self, model: Model) -> str:
+        return "lm_head" if hasattr(model, "lm_head") else "ctc_head"
+
+    def token_rows(self, model: Model) -> int:
+        return len(model.get_submodule(self._head_name(model)).weight)
+
+    def resize(self, model: Model, rows: int) -> None:
+        head = model.get_submodule(self._head_name(model))
+        for name, old in list(head.named_parameters()):
+            new = old.new_zeros(rows, *old.shape[1:])
+            new[: len(old)] = old[:rows]
+            setattr(head, name, torch.nn.Parameter(new, requires_grad=False))
+        head.out_features = model.config.vocab_size = rows
+        model.config.pad_token_id = self.tokenizer.pad_token_id
 
     def boundaries(self) -> dict[str, list[int]]:
         strides, kernels = (getattr(self.config, name, ()) for name in ("conv_stride", "conv_kernel"))
@@ -35,7 +84,7 @@ class Ctc(Family):
     def text(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, group_tokens=False)).strip()
 
-    def generate(self, model: Model, features: Tensors, language: str | None) -> Output:
+    def generate(self, model: Model, features: Tensors) -> Output:
         logits = self.force(model, features, [], []).logits
         return Output(logits, path=logits[0].argmax(-1).tolist(), scores=logits[0])
 

@@ -33,7 +33,7 @@ class GraniteSpeech(SpeechLlmFamily):
                 f"torchaudio does not load beside torch {torch.__version__} ({str(error).partition(chr(10))[0]}): "
                 "get a matching pair with `pip install --force-reinstall torch torchaudio`."
             ) from None
-        return self.load("AutoFeatureExtractor", self.own.extractor)
+        return super().extractor
 
     @cached_property
     def processor(self) -> Any:

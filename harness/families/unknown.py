@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import ClassVar
 
 import torch
-from transformers import AutoConfig
 
+from harness.errors import LanguageError
 from harness.families.kinds.encoder_decoder import EncoderDecoderFamily, TextFamily
 from harness.families.kinds.family import Family, Model
 from harness.families.kinds.speech_llm import SpeechLlmFamily
+from harness.model_files import trained_files
 from harness.specs import Settings
 
 
@@ -24,18 +25,26 @@ class _Text(_Opaque, TextFamily):
 
 
 class _Speech(_Opaque, EncoderDecoderFamily):
-    pass
+    def check_language(self) -> None:
+        takes_language = getattr(self.tokenizer, "lang_code_to_id", None) or any(
+            name.endswith("lang_to_code_id") for name in vars(self.file_config)
+        )
+        if self.settings.language and takes_language:
+            raise LanguageError(
+                f"this architecture ({self.config.model_type}) takes a language in a way that is not supported. "
+                "Leave `language` out, and set the language in `generate` or in the model's generation config."
+            )
 
 
 class _SpeechLlm(_Opaque, SpeechLlmFamily):
     auto_class: ClassVar[str] = "AutoModelForMultimodalLM"
 
 
-def _nearest_kind(folder: Path, settings: Settings) -> Family:
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
-    if not any((folder / name).exists() for name in ("preprocessor_config.json", "processor_config.json")):
-        return _Text(folder, settings)
-    return _Speech(folder, settings) if config.is_encoder_decoder else _SpeechLlm(folder, settings)
+def _nearest_kind(folder: Path, settings: Settings, adapter: Path | None) -> Family:
+    if not trained_files(folder, adapter).extractor:
+        return _Text(folder, settings, adapter)
+    speech = _Speech(folder, settings, adapter)
+    return speech if speech.config.is_encoder_decoder else _SpeechLlm(folder, settings, adapter)
 
 
 FAMILY = _nearest_kind

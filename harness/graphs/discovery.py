@@ -116,3 +116,24 @@ def assign_roles(files: Sequence[GraphFile]) -> dict[Role, GraphFile]:
             )
         roles[role] = file
     return roles
+
+
+def graphs_in_use(files: Sequence[GraphFile]) -> list[GraphFile]:
+    roles = assign_roles(files)
+    if "decoder_merged" in roles and "decoder" not in roles:
+        # Half of a split pair is left over from merging, and cannot start a sequence.
+        roles.pop("decoder_with_past", None)
+    if not any("inputs_embeds" in file.inputs for file in roles.values()):
+        roles.pop("embed", None)
+    return list(roles.values())
+
+
+def plain_stand_ins(files: Sequence[GraphFile], variant: str | None) -> list[GraphFile]:
+    """The graphs that run in their plain form, as the variant has none of them."""
+    is_plain = (variant or _PLAIN).lower().lstrip("._-") == _PLAIN
+    return [] if is_plain else [file for file in files if _stem_and_tag(file.path, variant)[1] == _PLAIN]
+
+
+def is_merged_in_name_only(file: GraphFile) -> bool:
+    is_named_so = all(word in file.path.name.lower() for word in ("decoder", "merged"))
+    return is_named_so and not any(name.startswith(_CACHE_INPUTS) for name in file.inputs)

@@ -34,6 +34,7 @@ class Port:
         self, graph: Graph, label: str, specs: Mapping[str, TensorSpec] | None = None, batches: bool = True
     ) -> None:
         self._batches = batches
+        self.pads_on_the_left = True
         self.graph = graph
         self.label = label
         self.input_names = list(graph.input_names)

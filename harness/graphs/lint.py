@@ -1,6 +1,7 @@
 """What can be seen in an ONNX file without running it. It explains a failure, and never causes one."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -13,7 +14,6 @@ from harness.results import Stage
 from harness.specs import GraphFile
 from harness.wording import names
 
-NO_TWIN = "initializers with no twin among the checkpoint's weights"
 _QUANTISED = ("MatMulNBits", "MatMulInteger", "ConvInteger", "DequantizeLinear", "MatMulBnb4", "QLinear", "Quantize")
 _HALF: dict[int, str] = {onnx.TensorProto.FLOAT16: "fp16", onnx.TensorProto.BFLOAT16: "bf16"}
 _SEQUENCES = ("input_ids", "decoder_input_ids", "inputs_embeds", "input_values", "tokens", "attention_mask")
@@ -23,8 +23,25 @@ _DECODER: tuple[Stage, ...] = ("prefill", "step")
 _STAGES: dict[str, tuple[Stage, ...]] = {"encoder": ("encoder",), "embed": ("embed",), "whole": ("encoder", *_DECODER)}
 
 
-def lint(files: Sequence[GraphFile], weights: Array | None, precision_declared: bool) -> dict[Stage, list[str]]:
-    """By the stage that each file runs in. `weights` holds the fingerprints of the checkpoint's tensors."""
+@dataclass(frozen=True)
+class Fingerprints:
+    trained: Array
+    base: Array | None
+    """None if the reference has no adapter."""
+
+
+@dataclass(frozen=True)
+class _Stray:
+    """A weight of the graph that the trained model does not have."""
+
+    label: str
+    rounding: str | None
+    is_the_base_models: bool
+    may_be_folded: bool
+
+
+def lint(files: Sequence[GraphFile], weights: Fingerprints | None, precision_declared: bool) -> dict[Stage, list[str]]:
+    """By the stage that each file runs in."""
     lines: dict[Stage, list[str]] = {}
     for file in files:
         facts = [f"{file.path.name} {fact}." for fact in _facts(file, weights, precision_declared)]
@@ -33,14 +50,17 @@ def lint(files: Sequence[GraphFile], weights: Array | None, precision_declared: 
     return lines
 
 
-def _facts(file: GraphFile, weights: Array | None, precision_declared: bool) -> Iterator[str]:
+def _facts(file: GraphFile, weights: Fingerprints | None, precision_declared: bool) -> Iterator[str]:
     graphs = list(walk(load_structure(file.path).graph))
     nodes = [node for graph in graphs for node in graph.node]
     tensors = [tensor for graph in graphs for tensor in graph.initializer if np.prod(tensor.dims) >= _SMALLEST_WEIGHT]
-    strays = {} if weights is None else _strays(file, nodes, tensors, weights)
+    strays = [] if weights is None else _strays(file, nodes, tensors, weights)
+    if unadapted := [stray.label for stray in strays if stray.is_the_base_models]:
+        yield f"has the base model's weights, without the adapter: {names(unadapted)}"
+    strays = [stray for stray in strays if not stray.is_the_base_models]
     held = _reduced_precision(nodes, tensors)
-    roundings = {rounding for rounding in strays.values() if rounding}
-    if not held and sum(map(bool, strays.values())) > max(len(strays) / 2, 1):
+    roundings = [stray.rounding for stray in strays if stray.rounding]
+    if not held and len(roundings) > max(len(strays) / 2, 1):
         held = f"weights that were rounded to {max(roundings)}"
     if held and not precision_declared:
         yield f"holds {held}. If that is meant, declare it with `precision`"
@@ -49,9 +69,10 @@ def _facts(file: GraphFile, weights: Array | None, precision_declared: bool) -> 
         yield f"never reads its inputs {names(unused)}"
     if frozen := _frozen_axes(file):
         yield f"has a fixed length in {names(frozen)}"
-    # The scales of quantised weights have no twin, and mean nothing.
-    if strays and not held:
-        yield f"has {NO_TWIN}: {names(list(strays))}"
+    # The scales of quantised weights are in no checkpoint, and mean nothing.
+    if weights and strays and not held:
+        advice = ". If an adapter is merged into them, give it as `adapter`" if weights.base is None else ""
+        yield f"has weights that match none in the checkpoint: {names([stray.label for stray in strays])}{advice}"
 
 
 def _reduced_precision(nodes: list[onnx.NodeProto], tensors: list[onnx.TensorProto]) -> str:
@@ -76,11 +97,10 @@ def _frozen_axes(file: GraphFile) -> list[str]:
 
 
 def _strays(
-    file: GraphFile, nodes: list[onnx.NodeProto], tensors: list[onnx.TensorProto], weights: Array
-) -> dict[str, str | None]:
-    """The initializers that are not in the checkpoint, and what each was rounded to."""
+    file: GraphFile, nodes: list[onnx.NodeProto], tensors: list[onnx.TensorProto], weights: Fingerprints
+) -> list[_Stray]:
     readers = {name: node for node in nodes for name in node.input}
-    strays = {}
+    strays = []
     for tensor in tensors:
         if tensor.data_type != onnx.TensorProto.FLOAT:
             continue
@@ -89,12 +109,14 @@ def _strays(
         values = onnx.numpy_helper.to_array(copy, str(file.path.parent))
         is_named = "weight" in tensor.name or "bias" in tensor.name
         is_filler = not is_named and values.min() == values.max()
-        if not is_filler and not np.isclose(weights, fingerprint(values), rtol=1e-6, atol=0).all(axis=1).any():
-            strays[_label(tensor.name, readers.get(tensor.name), is_named)] = rounded_to(values)
-    return dict(sorted(strays.items(), key=lambda stray: stray[0].endswith(_FOLDED)))
+        if not (is_filler or _is_among(values, weights.trained)):
+            reader = readers.get(tensor.name)
+            may_be_folded = bool(reader and reader.op_type == "Conv")
+            where = _FOLDED if may_be_folded else f" (in {reader.name})" if reader and not is_named else ""
+            is_base = weights.base is not None and _is_among(values, weights.base)
+            strays.append(_Stray(tensor.name + where, rounded_to(values), is_base, may_be_folded))
+    return sorted(strays, key=lambda stray: stray.may_be_folded)
 
 
-def _label(name: str, reader: onnx.NodeProto | None, is_named: bool) -> str:
-    if reader and reader.op_type == "Conv":
-        return name + _FOLDED
-    return f"{name} (in {reader.name})" if reader and not is_named else name
+def _is_among(values: Array, fingerprints: Array) -> bool:
+    return bool(np.isclose(fingerprints, fingerprint(values), rtol=1e-6, atol=0).all(axis=1).any())

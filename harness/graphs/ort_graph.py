@@ -54,4 +54,6 @@ class OrtGraph:
 
 
 def onnx_port(file: GraphFile, providers: Sequence[str], threads: int, label: str | None = None) -> Port:
-    return Port(OrtGraph(file, providers, threads), label or file.path.name, file.inputs)
+    port = Port(OrtGraph(file, providers, threads), label or file.path.name, file.inputs)
+    port.pads_on_the_left = file.pads_on_the_left
+    return port

@@ -55,11 +55,13 @@ def _sidecars(model: onnx.ModelProto) -> dict[str, int]:
 def read_signature(file: Path) -> GraphFile:
     model = load_structure(file)
     constants = {tensor.name for tensor in model.graph.initializer}
+    operators = {node.op_type for graph in (*walk(model.graph), *model.functions) for node in graph.node}
     return GraphFile(
         path=file,
         inputs={value.name: _spec(value) for value in model.graph.input if value.name not in constants},
         outputs=tuple(value.name for value in model.graph.output),
         sidecars=_sidecars(model),
         metadata={entry.key: entry.value for entry in model.metadata_props},
-        quantises_dynamically=any("DynamicQuantize" in node.op_type for g in walk(model.graph) for node in g.node),
+        quantises_dynamically=any("DynamicQuantize" in operator for operator in operators),
+        pads_on_the_left="GroupQueryAttention" not in operators,
     )

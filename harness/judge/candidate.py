@@ -4,8 +4,10 @@ import math
 
 from harness.cases.case import is_probe
 from harness.criteria import budget
+from harness.criteria.strength import strength_of
 from harness.judge.case import drowning_noise, symptom_of
 from harness.judge.causes import Locator, stage_error
+from harness.judge.conduct import idle_differences
 from harness.judge.findings import Gathering
 from harness.judge.follow_up import measured_clips, worst_clip
 from harness.judge.symptoms.case_run import CaseRun
@@ -13,6 +15,7 @@ from harness.judge.symptoms.symptom import Symptom
 from harness.results import NATIVE, CaseResult, Finding, PipelineResult
 from harness.specs import CandidateSpec
 from harness.trace import Evidence, Trace
+from harness.wording import names
 
 
 def _short(value: float) -> float:
@@ -37,7 +40,7 @@ class CandidateJudge:
     def judge(self, order: list[str]) -> tuple[PipelineResult, list[Finding]]:
         spec, run = self._spec, self._run
         result = PipelineResult(
-            description=spec.description, precision=spec.limits.precision, not_checked=run.profile.not_checked
+            description=spec.description, precision=spec.limits.precision, not_checked=list(run.profile.not_checked)
         )
         symptoms: dict[str, Symptom] = {}
         for case in order:
@@ -52,7 +55,21 @@ class CandidateJudge:
         elif measured := [(c.error, c.tolerance) for c in result.cases.values() if c.error is not None and c.tolerance]:
             result.error = max(error for error, _ in measured)
             result.headroom = min((tolerance / error for error, tolerance in measured if error), default=None)
-        findings = Gathering(self._evidence, spec, symptoms).findings()
+        strength = strength_of(run.traces.values())
+        if strength:
+            result.adapter_strength = round(strength.value, 2) + 0.0
+        if strength and strength.is_too_noisy and not symptoms:
+            result.not_checked.append(
+                f"Its rounding is too coarse to tell whether all of the adapter is there: "
+                f"its strength is {strength.value:.2f}, give or take {strength.margin:.2f}."
+            )
+        if (
+            run.profile.conduct
+            and spec.kind == "graphs"
+            and (idle := idle_differences(run.profile.conduct, self._evidence.reference.conduct))
+        ):
+            result.not_checked.append(f"Timestamps were not checked, and its settings for them differ: {names(idle)}.")
+        findings = Gathering(self._evidence, spec, symptoms, strength).findings()
         for finding in findings:
             for case in finding.cases:
                 failed, symptom = result.cases[case], symptoms[case]
@@ -69,6 +86,7 @@ class CandidateJudge:
             spec=self._spec,
             locator=self._locator,
             is_single_pass=self._evidence.reference.is_single_pass,
+            beam_gap=self._run.beam_gaps.get(case),
         )
 
     def _noisy_probe(self, case: str) -> str | None:

@@ -8,7 +8,7 @@ from harness.judge.symptoms.crash import crash_symptom
 from harness.judge.symptoms.numbers import numbers_symptom
 from harness.judge.symptoms.reduced import reduced_symptom
 from harness.judge.symptoms.symptom import Symptom
-from harness.judge.symptoms.transcript import transcript_symptom
+from harness.judge.symptoms.transcript import language_symptom, transcript_symptom
 
 
 def symptom_of(run: CaseRun) -> Symptom | None:
@@ -26,7 +26,9 @@ def symptom_of(run: CaseRun) -> Symptom | None:
     if run.locator.manners[run.id]:
         return numbers_symptom(run)
     for ours, theirs in zip(run.trace.windows, run.native.windows, strict=True):
-        if ours.prompt != theirs.prompt:
+        if ours.language_flip and (symptom := language_symptom(run, ours, theirs)):
+            return symptom
+        if ours.prompt != theirs.prompt and not ours.language_flip:
             return Symptom(
                 "prompt", "its prompt differs from native's", [prompt_difference(ours.prompt, theirs.prompt)]
             )

@@ -41,7 +41,15 @@ def prompt_difference(ours: list[int], theirs: list[int]) -> str:
     return f"at position {start} it has {ours[our_start:our_end][:12]} where native has {theirs[start:end][:12]}"
 
 
-def conduct_differences(candidate: Conduct, native: Conduct) -> dict[Stage, str]:
+def idle_differences(candidate: Conduct, native: Conduct) -> list[str]:
+    return [
+        _rule(name, candidate.idle.get(name), was)
+        for name, was in native.idle.items()
+        if candidate.idle.get(name) != was
+    ]
+
+
+def conduct_differences(candidate: Conduct, native: Conduct, with_idle: bool = False) -> dict[Stage, str]:
     differences: dict[Stage, str] = {}
     for label, ids in native.prompts.items():
         if (ours := candidate.prompts.get(label, [])) != ids:
@@ -50,7 +58,7 @@ def conduct_differences(candidate: Conduct, native: Conduct) -> dict[Stage, str]
                 "Look at its chat template or prompt ids, and the start, language and task ids that it sets."
             )
             break
-    if rules := _rule_differences(candidate, native):
+    if rules := _rule_differences(candidate, native) + (idle_differences(candidate, native) if with_idle else []):
         lines = [f"its decoding rules differ from native's: {rules[0]}", *rules[1:]]
         differences["rules"] = "\n".join([*lines, "Copy the reference's generation settings into its folder."])
     return differences

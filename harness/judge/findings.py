@@ -3,6 +3,7 @@
 from typing import get_args
 
 from harness.cases.case import is_probe, probe_name
+from harness.criteria.strength import Strength
 from harness.judge.conduct import conduct_differences
 from harness.judge.symptoms.symptom import Symptom
 from harness.results import NATIVE, Finding, Stage
@@ -11,14 +12,35 @@ from harness.trace import Evidence
 from harness.wording import names, side_by_side
 
 _STAGE_ORDER: tuple[Stage, ...] = get_args(Stage)
+_SCALE = "Look at lora_alpha, r and use_rslora in the merge."
+_STRENGTHS = {
+    0.0: ("is missing", "It was made from the base model, or with another adapter. Merge this one first."),
+    0.5: ("is halved", _SCALE),
+    2.0: ("is doubled", f"It may have been merged twice. {_SCALE}"),
+}
+
+
+def _adapter_fault(strength: Strength) -> str:
+    nearest = min(_STRENGTHS, key=lambda usual: abs(usual - strength.value))
+    is_usual = abs(nearest - strength.value) <= max(strength.margin, 0.15)
+    what, advice = _STRENGTHS[nearest] if is_usual else ("has the wrong scale", _SCALE)
+    return f"the adapter {what}: it has {strength.value:.2f} times the adapter's effect on the logits\n{advice}"
 
 
 class Gathering:
-    def __init__(self, evidence: Evidence, spec: CandidateSpec, symptoms: dict[str, Symptom]) -> None:
+    def __init__(
+        self, evidence: Evidence, spec: CandidateSpec, symptoms: dict[str, Symptom], strength: Strength | None
+    ) -> None:
         self._evidence, self._spec, self._symptoms = evidence, spec, symptoms
         self._run, self._native = evidence.pipelines[spec.name], evidence.pipelines[NATIVE].traces
         self._numeric_stages = {symptom.stage for symptom in symptoms.values() if symptom.is_numeric}
         self._differences = self._file_differences()
+        self._adapter = None
+        if strength and strength.is_wrong and "weights" not in self._differences:
+            if not self._numeric_stages:
+                self._differences["weights"] = _adapter_fault(strength)
+            elif strength.explains_the_error:
+                self._adapter = _adapter_fault(strength)
 
     def findings(self) -> list[Finding]:
         """Root cause first."""
@@ -32,7 +54,9 @@ class Gathering:
         profile = self._run.profile
         differences = dict(profile.differences)
         if profile.conduct:
-            differences |= conduct_differences(profile.conduct, self._evidence.reference.conduct)
+            # A checkpoint's own generate() reads every setting, and graphs only those that our loop does.
+            is_checkpoint = self._spec.kind == "checkpoint"
+            differences |= conduct_differences(profile.conduct, self._evidence.reference.conduct, is_checkpoint)
         if crash := profile.crash:
             differences[crash.stage or self._spec.first_stage] = f"it crashed before any case\n{crash.message}"
         return differences
@@ -56,7 +80,10 @@ class Gathering:
             symptom = self._symptoms[finding.case]
             finding.step = symptom.step
             lines = [difference or symptom.headline, *self._evidence_of(finding.case, cases, difference or "")]
-            lines += [] if difference else [symptom.advice]
+            if self._adapter and symptom.is_numeric:
+                lines.insert(0, self._adapter)
+            elif not difference:
+                lines.append(symptom.advice)
         if not tie:
             lines += [*self._run.profile.hints.get(stage, ()), *self._run.lint.get(stage, ())]
         finding.message = "\n".join(filter(None, lines))

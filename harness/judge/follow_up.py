@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from harness.cases.case import is_probe
 from harness.criteria.budget import mean_kl, overspent
 from harness.criteria.tolerance import CEILING, FLOOR, first_bad_step, tolerance_of, window_of
+from harness.results import NATIVE
 from harness.specs import CandidateSpec
 from harness.trace import Evidence, Trace
 
@@ -57,3 +58,15 @@ def measured_clips(traces: Mapping[str, Trace]) -> dict[str, Trace]:
 
 def worst_clip(clips: Mapping[str, Trace]) -> str:
     return max(clips, key=lambda case: mean_kl([clips[case]]))
+
+
+def other_beam_results(evidence: Evidence, spec: CandidateSpec) -> dict[str, list[list[int]]]:
+    """The tokens of each case that beam search decoded otherwise from logits that agree. It may be a tie."""
+    if evidence.reference.beams == 1 or spec.limits.is_reduced or spec.kind == "outside":
+        return {}
+    native = evidence.pipelines[NATIVE].traces
+    return {
+        case: [window.tokens for window in trace.windows]
+        for case, trace in measured_clips(evidence.pipelines[spec.name].traces).items()
+        if trace.tokens != native[case].tokens and not (trace.crash or manner(evidence, spec, case, trace))
+    }

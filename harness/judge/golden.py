@@ -18,7 +18,8 @@ def golden_case(
 ) -> GoldenCase:
     ties, offset = [], 0
     for window in trace.windows:
-        ties += [(offset + place, token) for place, token in window.ties]
+        # The golden holds the prompt of the first window only.
+        ties += [(offset + place, token) for place, token in window.ties if place >= 0 or not offset]
         offset += len(window.tokens)
     audio_tokens = [window.audio_tokens for window in trace.windows if window.audio_tokens is not None]
     return GoldenCase(
@@ -37,9 +38,11 @@ def golden_case(
 
 def is_recorded_tie(old: GoldenCase, new: GoldenCase) -> bool:
     """The first token that differs is the runner-up that was recorded there, and it is still a close call."""
-    pairs = enumerate(zip_longest(old.tokens, new.tokens))
+    if old.input != new.input or len(old.prompt) != len(new.prompt):
+        return False
+    pairs = enumerate(zip_longest(old.prompt + old.tokens, new.prompt + new.tokens), start=-len(old.prompt))
     place, was, now = next(((place, a, b) for place, (a, b) in pairs if a != b), (None, None, None))
-    return (old.input, old.prompt) == (new.input, new.prompt) and (place, now) in old.ties and (place, was) in new.ties
+    return (place, now) in old.ties and (place, was) in new.ties
 
 
 def comparable_errors(old: Golden, new: Golden, scorer: Scorer, allow_ties: bool) -> Counts:

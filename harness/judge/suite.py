@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from harness.cases.case import Case
 from harness.judge.candidate import CandidateJudge, transcript_result
+from harness.judge.drift import drift_findings
 from harness.judge.golden import comparable_errors, golden_case, golden_findings
 from harness.judge.scoring import Counts, Scorer, over_limit
 from harness.results import NATIVE, CaseInfo, Finding, Golden, Normaliser, PipelineResult, SuiteResult, Verdict
 from harness.specs import CandidateSpec, Limits
 from harness.trace import Evidence
-from harness.wording import names
+from harness.wording import count, names
 
 REGRESSION = "WER has risen since the golden was recorded"
 
@@ -61,7 +62,9 @@ class SuiteJudge:
         result = SuiteResult(notes=list(self._evidence.reference.notes), cases=self._case_infos())
         native = result.pipelines[NATIVE] = PipelineResult(description="the reference")
         native.cases = {case: transcript_result(case, self._native[case]) for case in self._order}
-        findings = self._unsound(native)
+        findings = [
+            Finding(pipeline=NATIVE, stage="reference", message=one) for one in self._evidence.reference.problems
+        ]
         result.golden = self._golden_now()
         recorded = (
             comparable_errors(brief.golden, result.golden, self._scorer, brief.limits.allow_ties)
@@ -71,6 +74,9 @@ class SuiteJudge:
         native_errors = self._scorer.score(native, recorded)
         for spec in brief.candidates:
             result.pipelines[spec.name], found = CandidateJudge(self._evidence, spec).judge(self._order)
+            if spec.kind == "outside" and spec.limits.is_reduced:
+                unlabelled = {case.id: native.cases[case.id] for case in self._cases if case.reference_text is None}
+                found += drift_findings(spec, result.pipelines[spec.name], unlabelled, self._scorer)
             found += self._wer_limits(spec.name, spec.limits, result.pipelines[spec.name], recorded, native_errors)
             self._mark_as_following(spec, found, findings)
             findings += found
@@ -90,32 +96,6 @@ class SuiteJudge:
             )
             for case in self._cases
         } | {probe.id: CaseInfo(probe=True, description=probe.description) for probe in self._probes}
-
-    def _unsound(self, native: PipelineResult) -> list[Finding]:
-        findings = [
-            Finding(pipeline=NATIVE, stage="reference", message=problem)
-            for problem in self._evidence.reference.problems
-        ]
-        crashes = {case: crash for case in self._order if (crash := self._native[case].crash)}
-        for case, crash in crashes.items():
-            outcome = native.cases[case]
-            outcome.status, outcome.stage, outcome.message = (
-                "fail",
-                "reference",
-                f"native cannot run this case\n{crash.message}",
-            )
-        if crashes:
-            first = next(iter(crashes))
-            findings.append(
-                Finding(
-                    pipeline=NATIVE,
-                    case=first,
-                    cases=list(crashes),
-                    stage="reference",
-                    message=native.cases[first].message or "",
-                )
-            )
-        return findings
 
     def _golden_now(self) -> Golden:
         cases = {}
@@ -177,15 +157,16 @@ class SuiteJudge:
 
     def _list_omissions(self, result: SuiteResult) -> None:
         rejected = [case for case in self._order if self._native[case].not_applicable]
-        if rejected:
-            result.not_checked.append(f"{names(rejected)}, which native rejects")
+        for case in rejected:
+            result.not_checked.append(f"{case} was not run: {self._native[case].not_applicable}")
         for pipeline in result.pipelines.values():
-            skipped = [case for case, one in pipeline.cases.items() if one.status == "not applicable"]
-            if own := [case for case in skipped if case not in rejected]:
-                pipeline.not_checked = [*pipeline.not_checked, names(own)]
+            skipped: dict[str | None, list[str]] = {}
+            for case, one in pipeline.cases.items():
+                if one.status == "not applicable" and case not in rejected:
+                    skipped.setdefault(one.message, []).append(case)
+            lines = [f"{names(cases)} did not count: {why}." for why, cases in skipped.items()]
+            pipeline.not_checked = [*pipeline.not_checked, *lines]
         if not self._brief.has_golden_file:
-            result.not_checked.append("golden")
+            result.not_checked.append("No golden: a change in the reference itself, or in its WER, would not show.")
         if unscored := sum(case.reference_text is None for case in self._cases):
-            result.not_checked.append(
-                "WER" if self._scorer.unscored else f"WER of {unscored} cases without a reference text"
-            )
+            result.not_checked.append(f"No WER for {count(unscored, 'case')} without a reference text.")

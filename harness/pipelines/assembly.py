@@ -23,7 +23,8 @@ def open_ports(spec: CandidateSpec, threads: int, torch_graphs: Mapping[GraphRol
         raise layout_error("`graphs` cannot replace a part of a model that is one graph", ports)
     shipped = dict(ports)
     for key, targets in sorted(spec.user_graphs.items()):
-        chain = Chain([_user_part(target, spec, threads) for target in targets])
+        parts = [_user_part(target, spec, threads) for target in targets]
+        chain = Chain(parts)
         role = _decoder_role(chain) if key == "decoder" else key
         if role in DECODERS:
             ports = _beside_decoder(ports, role, chain)
@@ -31,6 +32,7 @@ def open_ports(spec: CandidateSpec, threads: int, torch_graphs: Mapping[GraphRol
         specs = (shipped[role].specs if role in shipped else {}) | chain.specs
         all_onnx = all(target.endswith(".onnx") for target in targets)
         ports[role] = Port(chain, " + ".join(targets), specs, batches=all_onnx)
+        ports[role].pads_on_the_left = all(part.pads_on_the_left for part in parts)
     return ports
 
 

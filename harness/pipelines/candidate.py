@@ -9,8 +9,9 @@ import numpy as np
 
 from harness import whereabouts
 from harness.arrays import Tensors, relative_error
+from harness.cases.case import Case
 from harness.cases.item import Item
-from harness.errors import CannotCheckError
+from harness.errors import CannotCheckError, LanguageError, require_resources
 from harness.families import open_family
 from harness.pipelines.config_changes import config_changes
 from harness.pipelines.own_files import read_own_files
@@ -36,7 +37,7 @@ class ModelCandidate(ABC):
     def __init__(self, spec: CandidateSpec, reference: ReferenceSpec, profile: ReferenceProfile) -> None:
         self.spec = spec
         self.reference_profile = profile
-        self.reference_family = open_family(reference.model, reference.settings)
+        self.reference_family = open_family(reference.model, reference.settings, reference.adapter)
         self.family = self.reference_family.with_files(read_own_files(spec)) if spec.folder else self.reference_family
         self.is_reduced = spec.limits.is_reduced
         self._given_encoder = False
@@ -45,28 +46,35 @@ class ModelCandidate(ABC):
     def run_pass(self, window: Window, features: Tensors, reference: Pass, item: Item, free: bool) -> Window:
         """Fills in the numbers along the reference's path and, if `free`, the candidate's own transcript."""
 
-    def profile(self, tensors: Tensors) -> CandidateProfile:
+    def profile(self, seed: Case, tensors: Tensors) -> CandidateProfile:
         profile = CandidateProfile()
         if not self.spec.folder:
             return profile
-        own, family = self.family.own, self.family
+        family, reference = self.family.for_configs(seed), self.reference_family.for_configs(seed)
+        own = family.own.files
         whereabouts.enter("rules")
-        profile.conduct = family.conduct()
-        profile.hints["prompt"] = self._prompt_words(profile.conduct)
+        try:
+            profile.conduct = family.conduct()
+            profile.hints["prompt"] = self._prompt_words(profile.conduct)
+        except LanguageError as error:
+            profile.differences["prompt"] = f"it cannot be given native's prompt\n{error}"
+        if own.generation and not (family.is_single_pass or (own.generation / "generation_config.json").exists()):
+            lost = "The folder has no generation_config.json, so transformers takes the settings from its config.json."
+            profile.hints |= {"prompt": [lost], "rules": [lost]}
         whereabouts.enter("text")
-        if difference := vocabulary_difference(family, self.reference_family):
+        if difference := vocabulary_difference(family, reference):
             profile.differences["text"] = difference
         if family.takes == "audio":
-            reference = self.reference_family.extractor
-            profile.hints["features"] = config_changes("preprocessor config", family.extractor, reference)
-        elif own.tokenizer and not difference and (split := splitting_difference(family, self.reference_family)):
+            profile.hints["features"] = config_changes("preprocessor config", family.extractor, reference.extractor)
+        elif own.tokenizer and not difference and (split := splitting_difference(family, reference)):
             profile.differences["features"] = split
         borrowed = {
-            "preprocessor": family.takes == "audio" and not own.extractor,
-            "generation config": not (family.is_single_pass or own.generation or own.stated.prompt_ids),
+            "preprocessor config": family.takes == "audio" and not own.extractor,
+            "generation config": not (family.is_single_pass or own.generation or family.own.stated.prompt_ids),
             "tokenizer": not own.tokenizer,
         }
-        profile.not_checked = [f"{name}, borrowed from the reference" for name, lacks in borrowed.items() if lacks]
+        if lacking := [name for name, lacks in borrowed.items() if lacks]:
+            profile.not_checked.append(f"Its folder has no {' or '.join(lacking)}: the reference's was borrowed.")
         return profile
 
     def _prompt_words(self, conduct: Conduct) -> list[str]:
@@ -82,8 +90,8 @@ class ModelCandidate(ABC):
     def _has_other_features(self) -> bool:
         own = self.family.own
         if self.family.takes == "text":
-            return bool(own.tokenizer or own.turns)
-        return bool(own.extractor) and (
+            return bool(own.files.tokenizer or own.turns)
+        return bool(own.files.extractor) and (
             self.family.extractor.to_json_string() != self.reference_family.extractor.to_json_string()
         )
 
@@ -91,7 +99,7 @@ class ModelCandidate(ABC):
         if not self._has_other_features:
             return (one.features for one in passes)
         profile = self.reference_profile
-        return map(self.family.features, item.passes(profile.sample_rate, profile.window))
+        return map(self.family.for_case(item.case).features, item.passes(profile.sample_rate, profile.window))
 
     def run(self, item: Item, passes: list[Pass]) -> Trace:
         return self._trace(item, passes, lambda: self._features(item, passes), free=not item.probe)
@@ -130,6 +138,9 @@ class ModelCandidate(ABC):
                 trace.windows[-1] = self.run_pass(trace.windows[-1], features, reference, item, free)
         except NotApplicableError as reason:
             return Trace(not_applicable=str(reason))
+        except LanguageError as error:
+            # The reference was told this language, so the fault is in the candidate's configs.
+            trace.crash = Crash(message=str(error), stage="prompt")
         except CannotCheckError:
             raise
         except Exception as error:
@@ -137,4 +148,5 @@ class ModelCandidate(ABC):
         return trace
 
     def crash(self, error: Exception) -> Crash:
+        require_resources(error)
         return Crash.of(error)

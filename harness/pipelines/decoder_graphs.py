@@ -6,17 +6,19 @@ import numpy as np
 
 from harness import whereabouts
 from harness.arrays import Array, Tensors, relative_error
+from harness.cases.case import Case
 from harness.cases.item import Item
 from harness.criteria import budget
 from harness.graphs.layouts.choice import drivers_for
 from harness.graphs.layouts.driver import Driver
 from harness.graphs.protocol import HIDDEN
 from harness.pipelines.candidate import NotApplicableError
-from harness.pipelines.comparison import compare_logits, divergence, step_errors, transcribe
+from harness.pipelines.comparison import compare_logits, compare_prompt, divergence, step_errors, transcribe
 from harness.pipelines.embedding import compare_tables
 from harness.pipelines.graphs import NO_BATCH, Graphs
 from harness.pipelines.passes import Pass
 from harness.pipelines.session import Session
+from harness.pipelines.shared_encoder import encoder_digest
 from harness.pipelines.twin_decoders import worst_of
 from harness.trace import CandidateProfile, Window
 
@@ -29,8 +31,13 @@ class DecoderGraphs(Graphs):
     def drivers(self) -> list[Driver]:
         return drivers_for(self.ports, self.family.anatomy())
 
-    def profile(self, tensors: Tensors) -> CandidateProfile:
-        profile = super().profile(tensors)
+    @cached_property
+    def _shares_encoder(self) -> bool:
+        digest = self.reference_profile.encoder_digest
+        return bool(digest) and digest == encoder_digest(self.family, self.model)
+
+    def profile(self, seed: Case, tensors: Tensors) -> CandidateProfile:
+        profile = super().profile(seed, tensors)
         whereabouts.enter("embed")
         compare_tables(profile, self.spec, self.drivers[0], tensors, self.reference_family)
         return profile
@@ -52,9 +59,9 @@ class DecoderGraphs(Graphs):
             window.stage_errors["encoder"] = max(errors)
         results = []
         for driver in drivers:
-            session = Session(driver, self.family, features, encoded[driver.encoder])
+            session = Session(driver, self.family.for_case(item.case), features, encoded[driver.encoder])
             result = window.model_copy(update={"graphs": driver.labels})
-            logits = self._decode(result, session, reference, item.case.language, free)
+            logits = self._decode(result, session, reference, item.case, free)
             if self.is_reduced and driver.has_cache:
                 self._check_cache(result, session, reference, logits)
             results.append(result)
@@ -65,20 +72,20 @@ class DecoderGraphs(Graphs):
             return reference.encoded
         # The batch probe is left to run our encoder graph itself.
         is_native_encoder = self.family.has_stock_encoder and "encoder" not in self.spec.user_graphs
-        if self._torch and is_native_encoder and reference.rows == 1 and self._torch.shares_encoder:
+        if self.spec.checkpoint and is_native_encoder and reference.rows == 1 and self._shares_encoder:
             hidden = reference.encoded[HIDDEN]
-            return {HIDDEN: hidden} | self.family.encoder_outputs(self._torch.model, hidden)
+            return {HIDDEN: hidden} | self.family.encoder_outputs(self.model, hidden)
         encoded = driver.encode(features)
-        if self._torch and "encoder" in self.spec.user_graphs:
+        if self.spec.checkpoint and "encoder" in self.spec.user_graphs:
             # Our torch decoder wants the cross-attention cache, which few encoders give.
-            return self.family.encoder_outputs(self._torch.model, encoded[HIDDEN]) | encoded
+            return self.family.encoder_outputs(self.model, encoded[HIDDEN]) | encoded
         return encoded
 
-    def _decode(self, window: Window, session: Session, reference: Pass, language: str | None, free: bool) -> Array:
+    def _decode(self, window: Window, session: Session, reference: Pass, case: Case, free: bool) -> Array:
         whereabouts.enter("prefill", 0)
         decoded = None
         if free:
-            window.prompt = session.prompt(language)
+            compare_prompt(window, self.family.for_case(case), session.after, reference)
             decoded = session.decode(window.prompt)
         if decoded and decoded.logits and (window.prompt, decoded.path) == (reference.prompt, reference.path):
             logits = np.stack(decoded.logits, axis=1)
@@ -88,7 +95,7 @@ class DecoderGraphs(Graphs):
         compare_logits(window, logits, reference, self.is_reduced)
         if decoded:
             transcribe(window, self.family, decoded.path)
-            window.divergence = divergence(self.family, decoded.path, logits, reference, decoded.margin)
+            window.divergence = divergence(self.reference_family.for_case(case), decoded.path, logits, reference)
         return logits
 
     def _check_cache(self, window: Window, session: Session, reference: Pass, cached: Array) -> None:

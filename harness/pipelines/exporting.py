@@ -5,13 +5,13 @@ from pathlib import Path
 
 from harness.families import open_family
 from harness.graphs.torch_graph import TorchGraph
-from harness.pipelines.loading import load_checkpoint
+from harness.pipelines.merging import load_merged
 from harness.specs import GraphRole, ReferenceSpec
 
 
 def exportable_graphs(reference: ReferenceSpec, checkpoint: Path) -> dict[GraphRole, TorchGraph]:
-    family = open_family(reference.model, replace(reference.settings, device="cpu"))
-    model, _ = load_checkpoint(family, checkpoint)
+    family = open_family(reference.model, replace(reference.settings, device="cpu"), reference.adapter)
+    model = load_merged(family, checkpoint).model
     # The exported form of fused attention scales and copies the whole cache at every step.
     model.set_attn_implementation("eager")
     return family.graphs(model)

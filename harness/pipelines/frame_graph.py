@@ -25,5 +25,5 @@ class FrameGraph(Graphs):
         if free:
             path = logits[0].argmax(-1).tolist()
             transcribe(window, self.family, path)
-            window.divergence = divergence(self.family, path, logits, reference, float("inf"))
+            window.divergence = divergence(self.reference_family, path, logits, reference)
         return window

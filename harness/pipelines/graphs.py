@@ -3,27 +3,35 @@
 from functools import cached_property
 
 from harness import whereabouts
+from harness.families.kinds.family import Model
 from harness.graphs.feeding import UnknownInputError
 from harness.graphs.layouts.choice import Ports, layout_error
 from harness.pipelines.assembly import open_ports
 from harness.pipelines.candidate import ModelCandidate
-from harness.pipelines.checkpoint import Checkpoint
+from harness.pipelines.merging import load_merged
 from harness.specs import CandidateSpec, ReferenceSpec
 from harness.trace import Crash, ReferenceProfile
 
-NO_BATCH = "the graphs declare no batch axis, or no mask for the padding"
+NO_BATCH = "the graphs declare no batch axis, or cannot be told where the padding is"
 
 
 class Graphs(ModelCandidate):
     def __init__(self, spec: CandidateSpec, reference: ReferenceSpec, profile: ReferenceProfile, threads: int) -> None:
         super().__init__(spec, reference, profile)
         self._threads = threads
-        self._torch = Checkpoint(spec, reference, profile) if spec.checkpoint else None
+
+    @cached_property
+    def model(self) -> Model:
+        """Whose modules are the torch graphs."""
+        assert self.spec.checkpoint
+        whereabouts.enter("weights")
+        return load_merged(self.family, self.spec.checkpoint).model
 
     @cached_property
     def ports(self) -> Ports:
-        whereabouts.enter("weights" if self._torch else self.spec.first_stage)
-        return open_ports(self.spec, self._threads, self.family.graphs(self._torch.model) if self._torch else {})
+        torch_graphs = self.family.graphs(self.model) if self.spec.checkpoint else {}
+        whereabouts.enter(self.spec.first_stage)
+        return open_ports(self.spec, self._threads, torch_graphs)
 
     def crash(self, error: Exception) -> Crash:
         if isinstance(error, UnknownInputError):

@@ -1,128 +1,90 @@
-"""Loads a checkpoint in fp32, attaches an adapter, and merges it."""
+"""Loads and saves a checkpoint with transformers."""
 
+import copy
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file
 
-from harness.errors import CannotCheckError, describe
+from harness.errors import CannotCheckError, ShapeError, describe
 from harness.families.kinds.family import Family, Model
+from harness.model_files import ADAPTER_CONFIG
+from harness.wording import names
+
+# A config saved beside an adapter gives these as they were after training, when the tables may have been resized.
+_OF_THE_VOCABULARY = ("vocab_size", "decoder_vocab_size", "pad_token_id")
 
 
-def load_model(family: Family, folder: Path) -> tuple[Model, list[str]]:
-    """The model, and the weights that its files lack."""
+@dataclass
+class Loaded:
+    model: Model
+    missing: dict[str, torch.Tensor]
+    """The weights that its files lack, which loading filled in at random."""
+
+
+def load_model(family: Family, folder: Path, dtype: torch.dtype | str = torch.float32, **options: Any) -> Loaded:
     device = family.settings.device
     if device != "cpu" and not torch.cuda.is_available():
         raise CannotCheckError(f"device {device!r}: torch sees no CUDA device. Use `cpu`.")
     torch.manual_seed(0)
     model, info = getattr(transformers, family.auto_class).from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=family.settings.trust_remote_code
+        folder,
+        dtype=dtype,
+        output_loading_info=True,
+        # Refused below, since transformers' own error does not name the tensors.
+        ignore_mismatched_sizes=True,
+        trust_remote_code=family.settings.trust_remote_code,
+        **options,
     )
-    return model.to(device).eval().requires_grad_(False), sorted(info["missing_keys"])
+    if mismatched := sorted(info["mismatched_keys"]):
+        shapes = [
+            f"{name} is {list(stored)}, and the config asks for {list(asked)}" for name, stored, asked in mismatched
+        ]
+        raise ShapeError(f"its weights do not fit its config.json: {names(shapes)}")
+    family.after_load(model, folder)
+    state = model.to(device).eval().requires_grad_(False).state_dict()
+    return Loaded(model, {name: state[name] for name in sorted(info["missing_keys"]) if name in state})
 
 
 @contextmanager
 def _without_adapter(folder: Path) -> Iterator[Path]:
     # With an adapter beside the weights, transformers attaches it and stops reporting missing base weights.
-    if not (folder / "adapter_config.json").exists():
+    if not (folder / ADAPTER_CONFIG).exists():
         yield folder
         return
     with tempfile.TemporaryDirectory() as view:
         for file in folder.iterdir():
             if not file.name.startswith("adapter_"):
-                (Path(view) / file.name).symlink_to(file)
+                (Path(view) / file.name).symlink_to(file.absolute())
         yield Path(view)
 
 
-def load_base(family: Family) -> tuple[Model, list[str]]:
+def load_weights(family: Family, folder: Path, **options: Any) -> Loaded:
+    """In fp32, and without any adapter that lies in the folder."""
+    with _without_adapter(folder) as weights:
+        return load_model(family, weights, **options)
+
+
+def load_base(family: Family) -> Loaded:
+    """The reference's base model, with the config that it was trained under."""
+    options = {}
+    if family.files.config != family.folder:
+        options["config"] = copy.deepcopy(family.config)
+        trained, base = options["config"].get_text_config(), family.load("AutoConfig", family.folder).get_text_config()
+        for name in _OF_THE_VOCABULARY:
+            if hasattr(base, name):
+                setattr(trained, name, getattr(base, name))
     try:
-        with _without_adapter(family.folder) as folder:
-            return load_model(family, folder)
+        return load_weights(family, family.folder, **options)
     except CannotCheckError:
         raise
     except Exception as error:
         raise CannotCheckError(f"{family.folder}: transformers cannot load the model: {describe(error)}") from None
-
-
-def adapter_tensors(adapter: Path) -> dict[str, torch.Tensor]:
-    file = adapter / "adapter_model.safetensors"
-    return load_file(file) if file.exists() else torch.load(file.with_suffix(".bin"), "cpu", weights_only=True)
-
-
-def attach(model: Model, adapter: Path) -> None:
-    from transformers.integrations.peft import PeftAdapterMixin
-
-    try:
-        # Left to itself, transformers finds no .bin file, and silently leaves out DoRA's magnitudes.
-        tensors = {
-            f"{name}.weight" if name.endswith("lora_magnitude_vector") else name: tensor
-            for name, tensor in adapter_tensors(adapter).items()
-        }
-        # wav2vec2 has another method of this name, for its language adapters.
-        PeftAdapterMixin.load_adapter(model, str(adapter), adapter_state_dict=tensors)
-    except Exception as error:
-        # transformers' own message for this points to a report that it has logged.
-        why = "Its tensors have other shapes." if "ignore_mismatched_sizes" in str(error) else describe(error)
-        raise CannotCheckError(
-            f"{adapter}: the adapter does not fit the model. Is `model` its base model, and its config whole?\n{why}"
-        ) from None
-    model.eval().requires_grad_(False)
-
-
-def adapter_layers(module: torch.nn.Module) -> list[Any]:
-    return [part for part in module.modules() if hasattr(part, "adapter_layer_names")]
-
-
-def has_adapter(module: torch.nn.Module) -> bool:
-    return bool(adapter_layers(module))
-
-
-def merge(model: Model) -> None:
-    """In place, so that only one copy of the weights is ever in memory."""
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
-    head = model.get_output_embeddings()
-    if head is not None and (has_adapter(head) or has_adapter(model.get_input_embeddings())):
-        _untie(model)
-    for name, module in list(model.named_modules(remove_duplicate=False)):
-        if hasattr(module, "unload_and_optionally_merge_module"):
-            plain = module.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
-        elif isinstance(module, BaseTunerLayer):
-            if not module.merged:
-                module.merge()
-            plain = module.get_base_layer()
-        else:
-            continue
-        model.set_submodule(name, plain)
-    model._hf_peft_config_loaded = False
-
-
-def load_checkpoint(family: Family, folder: Path) -> tuple[Model, list[str]]:
-    """A folder that still holds an adapter gets it attached on loading, so it counts as part of the weights."""
-    model, missing = load_model(family, folder)
-    if has_adapter(model):
-        merge(model)
-    return model, missing
-
-
-def _untie(model: Model) -> None:
-    # A delta merged into a shared matrix would change its other users too, and saving would keep only one.
-    seen: set[int] = set()
-    for module in model.modules():
-        for name, weight in module.named_parameters(recurse=False):
-            if weight.data_ptr() in seen:
-                setattr(module, name, torch.nn.Parameter(weight.clone(), requires_grad=False))
-            seen.add(weight.data_ptr())
-    for config in (model.config, model.config.get_text_config()):
-        config.tie_word_embeddings = False
-    for module in model.modules():
-        if hasattr(module, "all_tied_weights_keys"):
-            module.all_tied_weights_keys = {}
 
 
 def save(model: Model, folder: Path) -> None:

@@ -130,7 +130,7 @@ class LoneGraph:
             return Trace(crash=Crash(message="its outputs hold NaN")), []
         return Trace(windows=[top_labels(one.encoded) for one in passes]), passes
 
-    def noise(self, passes: list[Pass]) -> float:
+    def noise(self, item: Item, passes: list[Pass]) -> float:
         return max(
             scaled_error(output, one.encoded[name])
             for one in passes

@@ -1,17 +1,19 @@
 """How far the reference's logits move under changes that are only rounding."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from harness.arrays import Array, Tensors, jitter
+from harness.arrays import Array, Source, Tensors, jitter
 from harness.criteria.tolerance import NOISE_SEEDS
 from harness.families.kinds.family import Family, Model, to_array
 from harness.pipelines.passes import Pass
 from harness.pipelines.soundness import change
 
+_SILENT = 1e-3
 _LANES = 8
 # That draw is a close estimate of a runtime's error, not one sample of a spread, so it needs less margin.
 _PLAIN_SUM_WEIGHT = 0.5
@@ -32,7 +34,11 @@ def _with_plain_sums(norm: torch.nn.GroupNorm, inputs: tuple[torch.Tensor], outp
     return (normalised.movedim(1, -1) * norm.weight + norm.bias).movedim(-1, 1) if norm.affine else normalised
 
 
-def measure_noise(family: Family, model: Model, one: Pass) -> float:
+def _with_jittered_channels(seed: int, _layer: object, _inputs: object, output: torch.Tensor) -> torch.Tensor:
+    return output * output.new_tensor(jitter(np.ones(output.shape[-1]), seed))
+
+
+def measure_noise(family: Family, model: Model, one: Pass, sources: Sequence[Source]) -> float:
     def moved(
         features: Tensors, modules: Iterable[torch.nn.Module] = (), hook: Callable[..., Any] | None = None
     ) -> float:
@@ -54,4 +60,8 @@ def measure_noise(family: Family, model: Model, one: Pass) -> float:
     # A norm over a whole clip sums so many values that their order matters, and no jitter of the input shows that.
     if norms := [module for module in model.modules() if isinstance(module, torch.nn.GroupNorm)]:
         draws.append(_PLAIN_SUM_WEIGHT * moved(one.features, norms, _with_plain_sums))
+    if any(not isinstance(source, str) and np.ptp(source) < _SILENT for source in sources):
+        # Jitter does not move zeros, and all frames of silence round alike, so their errors do not average out.
+        layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
+        draws += [moved(one.features, layers, partial(_with_jittered_channels, seed)) for seed in NOISE_SEEDS]
     return max(draws)

@@ -35,8 +35,10 @@ class Outside:
         self._spec = spec
         self._rate, self._window = profile.sample_rate, profile.window
 
-    def profile(self, tensors: Tensors) -> CandidateProfile:
-        return CandidateProfile(not_checked=["logits, tokens, rules and probes"])
+    def profile(self, seed: Case, tensors: Tensors) -> CandidateProfile:
+        return CandidateProfile(
+            not_checked=["It gives only text: logits, tokens and rules were not compared, and no probe was run."]
+        )
 
     def locate(self, item: Item, passes: list[Pass]) -> Location:
         return Location()

@@ -7,6 +7,8 @@ import numpy as np
 
 from harness.arrays import Array, Tensors
 
+_LOGITS = ("logits", "base_logits", "detection_logits")
+
 
 @dataclass
 class Pass:
@@ -18,6 +20,10 @@ class Pass:
     logits: Array = field(default_factory=lambda: np.zeros(0, np.float32))
     prompt: list[int] = field(default_factory=list)
     path: list[int] = field(default_factory=list)
+    base_logits: Array | None = None
+    """Along the same path, without the adapter."""
+    detection_logits: Array | None = None
+    """Those from which the model told the language."""
 
     @property
     def rows(self) -> int:
@@ -28,7 +34,8 @@ def pack(passes: Sequence[Pass]) -> Tensors:
     flat: Tensors = {}
     for number, one in enumerate(passes):
         ids = {"prompt": np.array(one.prompt, np.int64), "path": np.array(one.path, np.int64)}
-        groups = {"features": one.features, "encoded": one.encoded, "rest": ids | {"logits": one.logits}}
+        logits = {name: array for name in _LOGITS if (array := getattr(one, name)) is not None}
+        groups = {"features": one.features, "encoded": one.encoded, "ids": ids, "logits": logits}
         for group, tensors in groups.items():
             for name, array in tensors.items():
                 # The files keep no order, so the names do.
@@ -40,8 +47,14 @@ def unpack(flat: Tensors) -> list[Pass]:
     passes: dict[str, dict[str, Tensors]] = {}
     for key in sorted(flat):
         _, number, group, name = key.split("/", 3)
-        passes.setdefault(number, {"features": {}, "encoded": {}, "rest": {}})[group][name] = flat[key]
+        passes.setdefault(number, {"features": {}, "encoded": {}, "ids": {}, "logits": {}})[group][name] = flat[key]
     return [
-        Pass(p["features"], p["encoded"], p["rest"]["logits"], p["rest"]["prompt"].tolist(), p["rest"]["path"].tolist())
+        Pass(
+            p["features"],
+            p["encoded"],
+            prompt=p["ids"]["prompt"].tolist(),
+            path=p["ids"]["path"].tolist(),
+            **p["logits"],
+        )
         for p in passes.values()
     ]

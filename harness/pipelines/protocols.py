@@ -14,14 +14,14 @@ class Reference(Protocol):
 
     def run(self, item: Item) -> tuple[Trace, list[Pass]]: ...
 
-    def noise(self, passes: list[Pass]) -> float: ...
+    def noise(self, item: Item, passes: list[Pass]) -> float: ...
 
     def add_stages(self, passes: list[Pass]) -> None:
         """Adds the tensors that only locating a fault needs."""
 
 
 class Candidate(Protocol):
-    def profile(self, tensors: Tensors) -> CandidateProfile:
+    def profile(self, seed: Case, tensors: Tensors) -> CandidateProfile:
         """`tensors` are the sketches of the reference's weights."""
 
     def run(self, item: Item, passes: list[Pass]) -> Trace: ...

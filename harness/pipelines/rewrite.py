@@ -5,6 +5,7 @@ import onnx
 import onnxruntime as ort
 
 from harness.arrays import Tensors
+from harness.cases.case import Case
 from harness.cases.item import Item
 from harness.criteria.tolerance import NOISE_SEEDS, TIMES_NOISE
 from harness.errors import CannotCheckError, describe
@@ -31,7 +32,7 @@ class Rewrite:
         self._threads = threads
         self._lacks_outputs = len(self._file.outputs) < len(self._original.outputs)
 
-    def profile(self, tensors: Tensors) -> CandidateProfile:
+    def profile(self, seed: Case, tensors: Tensors) -> CandidateProfile:
         profile = CandidateProfile()
         if self._lacks_outputs:
             profile.differences["graph"] = (

@@ -44,8 +44,9 @@ class Session:
             self._decoder = BeamByBeam(self._driver)
         self._decoder.reorder(rows)
 
-    def prompt(self, language: str | None) -> list[int]:
-        return self._family.prompt(language, lambda ids: self.uncached(ids)[0, -1])
+    def after(self, ids: list[int]) -> Array:
+        logits: Array = self.uncached(ids)[0, -1]
+        return logits
 
     def decode(self, prompt: list[int]) -> loop.Decoded:
         return loop.decode(self, lambda: self.uncached(prompt)[:, -1], self._family.search(self._features, prompt))

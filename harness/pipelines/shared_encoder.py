@@ -3,8 +3,8 @@
 import zlib
 
 from harness.families.kinds.family import Family, Model, to_array
+from harness.pipelines.adapters import has_adapter
 from harness.pipelines.config_changes import flattened
-from harness.pipelines.loading import has_adapter
 
 
 def encoder_digest(family: Family, model: Model) -> str | None:
@@ -13,4 +13,4 @@ def encoder_digest(family: Family, model: Model) -> str | None:
         return None
     config = flattened(model.config.to_dict(), family.settings_of_the_adapter)
     sums = [zlib.crc32(to_array(t.contiguous()).data) for module in modules for t in module.state_dict().values()]
-    return f"{sums}{sorted(config.items())}"
+    return f"{model.dtype}{sums}{sorted(config.items())}"

@@ -12,23 +12,26 @@ _REMEDY = "Copy the reference's tokenizer files into its folder."
 
 
 def vocabulary_difference(own: Family, reference: Family) -> str | None:
-    truth = {number: token for token, number in reference.tokenizer.get_vocab().items()}
+    truths = reference.vocabularies()
+    # Runtimes list added tokens elsewhere, or not at all.
     added = set(reference.tokenizer.added_tokens_decoder)
-    tables = dict(own.own.stated.vocabularies)
-    if own.own.tokenizer:
-        tables["the tokenizer"] = {number: token for token, number in own.tokenizer.get_vocab().items()}
-    for label, table in tables.items():
+    trained_in = set(range(reference.base_tokens(), len(reference.tokenizer)))
+    tables = [(label, table, truths["the tokenizer"], added) for label, table in own.own.stated.vocabularies.items()]
+    if own.own.files.tokenizer:
+        # Older tokenizers of a speech model lack markers that never reach the text, such as Whisper's timestamps.
+        ours, markers = own.vocabularies(), added - trained_in if reference.takes == "audio" else set()
+        tables += [(label, ours.get(label, {}), truth, markers) for label, truth in truths.items()]
+    for label, table, truth, may_lack in tables:
         wrong = [
             f"id {number} is {table.get(number)!r}, not {token!r}"
             for number, token in sorted(truth.items())
-            # Runtimes list added tokens elsewhere, or not at all.
-            if table.get(number, token if number in added else None) != token
+            if table.get(number, token if number in may_lack else None) != token
         ]
         if wrong:
             return f"{label} differs from the reference's vocabulary in {len(wrong)} entries\n{names(wrong)}\n{_REMEDY}"
-    if not own.own.tokenizer:
+    if not own.own.files.tokenizer:
         return None
-    sequences = [reference.tokenizer(text=text, add_special_tokens=False)["input_ids"] for text in _SAMPLES]
+    sequences = [reference.target_ids(text) for text in _SAMPLES]
     specials = [[number] for number in reference.tokenizer.all_special_ids]
     for ids in [*sequences, *specials, *_runs_of_ids(reference)]:
         if own.text(ids) != reference.text(ids):
@@ -42,7 +45,7 @@ def vocabulary_difference(own: Family, reference: Family) -> str | None:
 
 def splitting_difference(own: Family, reference: Family) -> str | None:
     """For a model that reads text, whose cases hold only a few of its words."""
-    for text in [*_SAMPLES, *map(reference.text, _runs_of_ids(reference))]:
+    for text in [*_SAMPLES, *_runs_of_words(reference)]:
         if _split(own, text) != _split(reference, text):
             text = next((word for word in text.split() if _split(own, word) != _split(reference, word)), text)
             return (
@@ -53,9 +56,14 @@ def splitting_difference(own: Family, reference: Family) -> str | None:
 
 
 def _split(family: Family, text: str) -> list[int]:
-    return list(family.tokenizer(text)["input_ids"])
+    return list(family.encode([text])["input_ids"][0].tolist())
+
+
+def _runs_of_words(family: Family) -> Iterator[str]:
+    tokens = [token for _, token in sorted(family.vocabularies()["the tokenizer"].items())]
+    return (family.tokenizer.convert_tokens_to_string(tokens[i : i + _RUN]) for i in range(0, len(tokens), _RUN))
 
 
 def _runs_of_ids(family: Family) -> Iterator[list[int]]:
-    ids = sorted(family.tokenizer.get_vocab().values())
+    ids = sorted(next(iter(family.vocabularies().values())))
     return (ids[start : start + _RUN] for start in range(0, len(ids), _RUN))

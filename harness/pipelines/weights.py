@@ -3,47 +3,52 @@
 import numpy as np
 import torch
 
-from harness.arrays import Array, Tensors, fingerprint, rounded_to, scale_between
+from harness.arrays import Tensors, fingerprint, rounded_to, scale_between
 from harness.families.kinds.family import Model, to_array
-from harness.pipelines.sketches import ROUNDING, differing_rows, sketch_of
+from harness.pipelines.loading import Loaded
+from harness.pipelines.sketches import differing_rows, sketch_of
 from harness.specs import Precision
 from harness.wording import names
 
+BASE, MERGED = "base/", "merged/"
 FINGERPRINTS = "fingerprints"
+_SHAPE = "shape of "
 
 
 def _floats(model: Model) -> dict[str, torch.Tensor]:
     return {name: t for name, t in model.state_dict().items() if t.is_floating_point() and t.numel()}
 
 
-def sketch_weights(model: Model, prefix: str = "", leave_out: list[str] | None = None) -> Tensors:
-    return {
-        prefix + name: sketch_of(tensor) for name, tensor in _floats(model).items() if name not in (leave_out or ())
-    }
+def sketch_weights(loaded: Loaded, prefix: str) -> Tensors:
+    """Without the weights that were filled in at random."""
+    random = {tensor.data_ptr() for tensor in loaded.missing.values()}
+    tensors = {name: tensor for name, tensor in _floats(loaded.model).items() if tensor.data_ptr() not in random}
+    buffers = [buffer for buffer in loaded.model.buffers() if buffer.is_floating_point()]
+    return (
+        {prefix + name: sketch_of(tensor) for name, tensor in tensors.items()}
+        | {_SHAPE + prefix + name: np.array(tensor.shape, np.int64) for name, tensor in tensors.items()}
+        | {FINGERPRINTS + prefix: np.array([fingerprint(to_array(t)) for t in [*tensors.values(), *buffers]])}
+    )
 
 
-def fingerprints(model: Model) -> Array:
-    tensors = [*_floats(model).values(), *(buffer for buffer in model.buffers() if buffer.is_floating_point())]
-    return np.array([fingerprint(to_array(tensor)) for tensor in tensors])
-
-
-def weights_difference(model: Model, missing: list[str], reference: Tensors, precision: Precision) -> str | None:
-    """Which tensors are not base plus adapter. `reference` holds the sketches `base/NAME` and `merged/NAME`."""
-    expected = {key.removeprefix("merged/"): value for key, value in reference.items() if key.startswith("merged/")}
-    if absent := [name for name in missing if name in expected]:
+def weights_difference(loaded: Loaded, reads_missing: bool, reference: Tensors, precision: Precision) -> str | None:
+    """Which tensors are not base plus adapter. `reference` holds the sketches of both."""
+    expected = {key.removeprefix(MERGED): value for key, value in reference.items() if key.startswith(MERGED)}
+    if reads_missing and (absent := [name for name in loaded.missing if name in expected]):
         return (
             f"the checkpoint lacks {len(absent)} of the model's {len(expected)} tensors\n{names(absent)}\n"
             "Its keys were probably renamed when it was saved, as happens to a model that was loaded with an adapter: "
             "save it with save_original_format=False."
         )
-    tensors = _floats(model)
-    sketches = {name: sketch_of(tensor) for name, tensor in tensors.items() if name in expected}
-    wrong = {
-        name: sketch
-        for name, sketch in sketches.items()
-        if sketch.shape != expected[name].shape or len(differing_rows(sketch, expected[name], precision))
-    }
-    if not wrong or precision not in ROUNDING:
+    tensors = {name: t for name, t in _floats(loaded.model).items() if name in expected and name not in loaded.missing}
+    shapes = {name: reference[_SHAPE + MERGED + name].tolist() for name in tensors}
+    if misshapen := [
+        f"{name} is {list(t.shape)}, not {shapes[name]}" for name, t in tensors.items() if list(t.shape) != shapes[name]
+    ]:
+        return f"the checkpoint's tensors have other shapes than the trained model's\n{names(misshapen)}"
+    sketches = {name: sketch_of(tensor.float()) for name, tensor in tensors.items()}
+    wrong = {name: one for name, one in sketches.items() if len(differing_rows(one, expected[name], precision))}
+    if not wrong:
         return None
     cause = (
         _shared_matrix(list(wrong), tensors, expected)

@@ -11,7 +11,6 @@ from benchmarks.faults.subjects import CLASSIFIER, CTC, GRANITE, MARIAN, MOONSHI
 from benchmarks.faults.trial import Bench, Kind
 from devkit.graphs import rename_tensors
 from devkit.projects import edited_json
-from harness.pipelines.loading import merge
 
 change = Kind("harmless")
 
@@ -101,7 +100,7 @@ def weights_resharded(bench: Bench) -> None:
 @change(GRANITE)
 def merged_in_float64(bench: Bench) -> None:
     model = making.opened(GRANITE.folder)[1].double()
-    merge(model)
+    making.merge_in_place(model)
     making.save_merged(bench, model.float())
 
 

@@ -5,7 +5,6 @@ import shutil
 from benchmarks.faults import making
 from benchmarks.faults.subjects import GRANITE, MARIAN, MOONSHINE
 from benchmarks.faults.trial import Bench, Kind
-from harness.pipelines.loading import attach, merge
 
 fault = Kind("LoRA merge")
 
@@ -40,9 +39,8 @@ def adapter_left_beside_the_merge(bench: Bench) -> None:
 @fault(MARIAN, "weights", says="one matrix")
 def head_merged_into_tied_embeddings(bench: Bench) -> None:
     model = making.base_model(MARIAN.folder)
-    attach(model, making.with_adapter(bench, target_modules=["lm_head"]))
-    model.lm_head.merge()
-    model.lm_head, model._hf_peft_config_loaded = model.lm_head.get_base_layer(), False
+    model.load_adapter(str(making.with_adapter(bench, target_modules=["lm_head"])))
+    making.merge_in_place(model)
     making.save_merged(bench, model)
 
 
@@ -50,6 +48,6 @@ def head_merged_into_tied_embeddings(bench: Bench) -> None:
 def save_pretrained_renames_keys(bench: Bench) -> None:
     """What transformers writes for a model that was loaded together with its adapter."""
     _, model = making.opened(GRANITE.folder)
-    merge(model)
+    making.merge_in_place(model)
     model.config.has_lora_adapter = False
     model.save_pretrained(bench.merged)

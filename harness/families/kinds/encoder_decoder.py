@@ -1,6 +1,8 @@
 """Models whose decoder attends to an encoder's output."""
 
+import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,19 +12,22 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from harness.arrays import Array, Source, Tensors
 from harness.cases.case import CaseKind
-from harness.errors import CannotCheckError
-from harness.families.kinds.family import Detect, Model, Output, captured_outputs, to_array
+from harness.errors import LanguageError, TooLongError
+from harness.families.kinds.family import Detect, Model, Output, captured_outputs, to_array, to_tensor
 from harness.families.kinds.generative import GenerativeFamily
 from harness.families.kinds.kv_cache import cache_of, tensors_of
+from harness.families.kinds.languages import model_code
 from harness.graphs.cache_names import PAST, PRESENT, cache_names
 from harness.graphs.torch_graph import Example, TorchGraph, embed_graph
 from harness.specs import GraphRole
+
+_LANGUAGE_CODE = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}")
 
 
 class EncoderDecoderFamily(GenerativeFamily):
     auto_class: ClassVar[str] = "AutoModelForSpeechSeq2Seq"
 
-    def prompt(self, language: str | None, detect: Detect | None = None) -> list[int]:
+    def prompt(self, detect: Detect | None = None) -> list[int]:
         config = self.generation_config
         return [config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id]
 
@@ -47,7 +52,7 @@ class EncoderDecoderFamily(GenerativeFamily):
         rows = len(next(iter(inputs.values())))
         ids = torch.tensor([prompt + path[:-1]] * rows, device=model.device)
         if encoded is not None:
-            inputs = self.decoder_arguments(torch.tensor(encoded, device=model.device), inputs.get("attention_mask"))
+            inputs = self.decoder_arguments(to_tensor(encoded, model), inputs.get("attention_mask"))
         with captured_outputs(self.encoder_modules(model)) as seen:
             logits = model(**inputs, decoder_input_ids=ids, use_cache=False).logits
         return Output(to_array(logits[:, len(prompt) - 1 :]), seen[-1] if seen else encoded)
@@ -67,7 +72,7 @@ class EncoderDecoderFamily(GenerativeFamily):
         return [project(hidden).unflatten(-1, self.cache_shape).transpose(1, 2).contiguous() for project in projections]
 
     def encoder_outputs(self, model: Model, encoded: Array) -> Tensors:
-        cross = self._cross_cache(model, torch.tensor(encoded, device=model.device))
+        cross = self._cross_cache(model, to_tensor(encoded, model))
         return dict(zip(cache_names(PRESENT, len(cross) // 2, "encoder."), map(to_array, cross), strict=True))
 
     def encoder_examples(self) -> dict[str, Example]:
@@ -121,11 +126,58 @@ class TextFamily(EncoderDecoderFamily):
     takes: ClassVar[CaseKind] = "text"
     auto_class: ClassVar[str] = "AutoModelForSeq2SeqLM"
 
+    @cached_property
+    def _language_ids(self) -> dict[str, int]:
+        """Of NLLB, M2M100 and mBART, by language code."""
+        if not hasattr(self.tokenizer, "src_lang"):
+            return {}
+        added = self.tokenizer.get_added_vocab()
+        return dict(getattr(self.tokenizer, "lang_code_to_id", {})) | {
+            token: number for token, number in added.items() if _LANGUAGE_CODE.fullmatch(token)
+        }
+
+    def language_settings(self) -> dict[str, Any]:
+        if not (self.settings.language and self._language_ids):
+            return {}
+        # The first mBART starts its decoder with the language. The others force it after the start token.
+        setting = (
+            "decoder_start_token_id" if type(self.tokenizer).__name__ == "MBartTokenizer" else "forced_bos_token_id"
+        )
+        token = self._language_ids[model_code(self.settings.language, self._language_ids)]
+        if self.settings.generate.get(setting, token) != token:
+            raise LanguageError(f"generate.{setting} names another language than {self.settings.language!r}.")
+        return {setting: token}
+
+    def check_language(self) -> None:
+        self.language_settings()
+        self.encode(["a"])
+
+    def _with_target_code(self, text: str) -> str:
+        """A Marian model with several target languages reads `>>fr<<` before the text."""
+        codes = [code.strip("<>") for code in getattr(self.tokenizer, "supported_language_codes", ())]
+        if not (codes and self.settings.language) or text.startswith(">>"):
+            return text
+        return f">>{model_code(self.settings.language, codes)}<< {text}"
+
+    def encode(self, texts: Sequence[str]) -> Any:
+        if self._language_ids:
+            # All languages share one tokenizer, so its saved language is kept for the cases that give none.
+            saved = vars(self.tokenizer).setdefault("saved_src_lang", self.tokenizer.src_lang)
+            source = self.settings.source_language
+            self.tokenizer.src_lang = model_code(source, self._language_ids) if source else saved
+        return self.tokenizer(list(map(self._with_target_code, texts)), padding=True, return_tensors="np")
+
+    def vocabularies(self) -> dict[str, dict[int, str]]:
+        tables = super().vocabularies()
+        if not getattr(self.tokenizer, "separate_vocabs", False):
+            return tables
+        return {"the target vocabulary": {i: token for token, i in self.tokenizer.target_encoder.items()}} | tables
+
     def features(self, sources: Sequence[Source]) -> Tensors:
         prefix = self.own.turns.get("prompt", self.settings.prompt) or ""
-        batch = self.tokenizer([f"{prefix}{text}" for text in sources], padding=True, return_tensors="np")
+        batch = self.encode([f"{prefix}{text}" for text in sources])
         if self.positions and (length := batch["input_ids"].shape[1]) > self.positions:
-            raise CannotCheckError(f"the text has {length} tokens and the model takes {self.positions}: shorten it")
+            raise TooLongError(f"the text has {length} tokens and the model takes {self.positions}: shorten it")
         return {name: np.asarray(batch[name], np.int64) for name in ("input_ids", "attention_mask")}
 
     def encoder_examples(self) -> dict[str, Example]:

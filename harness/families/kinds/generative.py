@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from pydantic import ValidationError
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LogitsProcessorList
 
 from harness.arrays import Array, Tensors
-from harness.decoding.rules import Rules, Search, check_values, invalid_settings, unsupported_settings
+from harness.decoding.beam_watch import BeamWatch
+from harness.decoding.rules import Rules, Search, check_values, invalid_settings, other_settings, unsupported_settings
 from harness.errors import CannotCheckError
 from harness.families.kinds.family import Family, Model, Output, captured_outputs, reading, to_array, to_torch
 from harness.graphs.layouts.driver import Anatomy
@@ -31,6 +32,10 @@ def _sets_a_length(config: Any) -> bool:
 class GenerativeFamily(Family):
     own_settings: tuple[str, ...] = ()
     """Keys of `generate` that only this architecture has."""
+    prompt_settings: tuple[str, ...] = ()
+    """Its keys of the generation config that make the prompt, and are compared through that."""
+    idle_settings: tuple[str, ...] = ()
+    """Its keys of the generation config that do nothing until `generate()` is asked for more than text."""
 
     @property
     def positions(self) -> int | None:
@@ -39,14 +44,20 @@ class GenerativeFamily(Family):
 
     @cached_property
     def _reference_config(self) -> Any:
-        if (self.folder / "generation_config.json").exists():
-            return _generation_config(self.folder)
-        return GenerationConfig.from_pretrained(self.folder, "config.json", _from_model_config=True)
+        return _generation_config(self.trained.generation or self.trained.config or self.folder)
 
     @cached_property
     def file_config(self) -> Any:
-        own = self.own.generation
+        own = self.own.files.generation
         return _updated(_generation_config(own) if own else self._reference_config, self.own.stated.rules)
+
+    def before_save(self, model: Model) -> None:
+        if self.trained.generation not in (None, self.folder):
+            model.generation_config = self._reference_config
+
+    def language_settings(self) -> dict[str, Any]:
+        """The generation settings that tell the model its language."""
+        return {}
 
     @cached_property
     def overrides(self) -> dict[str, Any]:
@@ -55,7 +66,7 @@ class GenerativeFamily(Family):
             if name not in known:
                 raise CannotCheckError(f"generate.{name}: unknown setting{nearest(name, known)}")
         check_values(self.settings.generate)
-        overrides = self.settings.generate | {"do_sample": False, "num_return_sequences": 1}
+        overrides = self.settings.generate | self.language_settings() | {"do_sample": False, "num_return_sequences": 1}
         if "max_length" in overrides:
             return {"max_new_tokens": None} | overrides
         if "max_new_tokens" not in overrides and not _sets_a_length(self._reference_config):
@@ -73,7 +84,7 @@ class GenerativeFamily(Family):
             return Rules.of(self.generation_config)
         except ValidationError as error:
             raise invalid_settings(
-                error, f"{(self.own.generation or self.folder) / 'generation_config.json'}: "
+                error, f"{(self.files.generation or self.folder) / 'generation_config.json'}: "
             ) from None
 
     def check_settings(self) -> None:
@@ -115,16 +126,23 @@ class GenerativeFamily(Family):
         return prompt
 
     def conduct(self) -> Conduct:
-        prompt = self.prompt(self.settings.language)
-        vocabulary = self.config.get_text_config(decoder=True).vocab_size
+        prompt = self.prompt()
+        vocabulary = max(self.config.get_text_config(decoder=True).vocab_size, len(self.tokenizer))
+        # A key that neither transformers nor the reference knows is some other program's.
+        known = {*vars(GenerationConfig()), *vars(self._reference_config), *self.own_settings}
+        known -= {*self.prompt_settings, *self.idle_settings}
 
         def effect(config: Any) -> dict[str, Any]:
-            unsupported = {name: str(getattr(config, name)) for name in unsupported_settings(config)}
+            others = {name: value for name, value in other_settings(config).items() if name in known}
             limit = self.new_token_limit(config, len(prompt)) if _sets_a_length(config) else None
-            return Rules.of(config).effect(vocabulary, len(prompt)) | unsupported | {"length limit": limit}
+            return Rules.of(config).effect(vocabulary, len(prompt)) | others | {"length limit": limit}
 
-        rules = effect(self.generation_config) | {"length limit": self.search({}, prompt).limit}
-        return Conduct(rules=rules, file_rules=effect(self.file_config), prompts={"the prompt": prompt})
+        return Conduct(
+            rules=effect(self.generation_config) | {"length limit": self.search({}, prompt).limit},
+            file_rules=effect(self.file_config),
+            idle={name: getattr(self.generation_config, name, None) for name in self.idle_settings},
+            prompts={"the prompt": prompt},
+        )
 
     def notes(self) -> list[str]:
         notes = []
@@ -140,15 +158,14 @@ class GenerativeFamily(Family):
     def forced_path(self, features: Tensors, prompt: list[int], steps: int | None) -> list[int]:
         search = self.search(features, prompt)
         limit = min(search.limit, (self.positions or 10**6) - len(search.prompt), steps or 1024)
-        words = self.tokenizer(text_target=_PROBE_TEXT, add_special_tokens=False)["input_ids"]
-        return list(islice(cycle(words), max(limit, 1)))
+        return list(islice(cycle(self.target_ids(_PROBE_TEXT)), max(limit, 1)))
 
     def best_path(self, features: Tensors, prompt: list[int], path: list[int], logits: Array) -> list[int] | None:
         if self.beams > 1 or self.unsupported():
             return None
         return path if self.search(features, prompt).follows(path, logits[0]) else None
 
-    def generate_arguments(self, language: str | None) -> dict[str, Any]:
+    def generate_arguments(self) -> dict[str, Any]:
         return {}
 
     def model_inputs(self, features: Tensors, model: Model) -> dict[str, torch.Tensor]:
@@ -162,13 +179,14 @@ class GenerativeFamily(Family):
         """The encoder's output as the decoder is given it."""
         return encoded
 
-    def generate(self, model: Model, features: Tensors, language: str | None) -> Output:
-        greedy = self.beams == 1
+    def generate(self, model: Model, features: Tensors) -> Output:
+        greedy, watch = self.beams == 1, BeamWatch(self.rules)
         model.generation_config = copy.deepcopy(self.generation_config)
         with captured_outputs(self.encoder_modules(model)) as encoded:
             result = model.generate(
                 **self.model_inputs(features, model),
-                **self.generate_arguments(language),
+                **self.generate_arguments(),
+                logits_processor=None if greedy else LogitsProcessorList([watch]),
                 return_dict_in_generate=True,
                 output_logits=greedy,
                 output_scores=greedy,
@@ -177,7 +195,8 @@ class GenerativeFamily(Family):
         prompt, path = self.split(features, result.sequences[0].tolist(), steps)
         hidden = self.canonical(encoded[-1][:1], features) if encoded else None
         if not greedy:
-            return Output(self.force(model, features, prompt, path, hidden).logits, hidden, prompt, path)
+            logits = self.force(model, features, prompt, path, hidden).logits
+            return Output(logits, hidden, prompt, path, rivals=watch.rivals(path))
         logits, scores = (to_array(torch.stack(list(rows), dim=1)) for rows in (result.logits, result.scores))
         return Output(logits, hidden, prompt, path, scores[0])
 
@@ -189,5 +208,8 @@ def _updated(config: Any, settings: dict[str, Any]) -> Any:
 
 
 def _generation_config(folder: Path) -> Any:
+    """As from_pretrained() gives it to a model."""
     with reading(folder, "generation_config.json"):
-        return GenerationConfig.from_pretrained(folder)
+        if (folder / "generation_config.json").exists():
+            return GenerationConfig.from_pretrained(folder)
+        return GenerationConfig.from_pretrained(folder, "config.json", _from_model_config=True)

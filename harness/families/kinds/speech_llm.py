@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 
 from harness.arrays import Array, Source, Tensors
 from harness.errors import CannotCheckError
-from harness.families.kinds.family import Detect, Model, Output, captured_outputs, to_array, to_torch
+from harness.families.kinds.family import Detect, Model, Output, captured_outputs, to_array, to_tensor, to_torch
 from harness.families.kinds.generative import GenerativeFamily
 from harness.families.kinds.kv_cache import cache_of, tensors_of
 from harness.graphs.cache_names import PAST, PRESENT, cache_names
@@ -32,9 +33,15 @@ class SpeechLlmFamily(GenerativeFamily):
 
     @cached_property
     def processor(self) -> Any:
-        processor = copy.copy(self.load("AutoProcessor"))
+        processor = copy.copy(self.load("AutoProcessor", self._processor_folder))
+        processor.tokenizer = self.tokenizer
         setattr(processor, self.extractor_attribute, self.extractor)
         return processor
+
+    @property
+    def _processor_folder(self) -> Path:
+        trained = self.trained
+        return trained.extractor if trained.extractor and trained.extractor == trained.tokenizer else self.folder
 
     @property
     def audio_token_id(self) -> int:
@@ -50,7 +57,7 @@ class SpeechLlmFamily(GenerativeFamily):
         prompt = self.own.turns.get("prompt", self.settings.prompt)
         turns = [] if system is None else [{"role": "system", "content": system}]
         user = {"role": "user", "content": self.user_content(self.default_prompt if prompt is None else prompt)}
-        template = self.own.chat_template or self.processor.chat_template or self.processor.tokenizer.chat_template
+        template = self.files.chat_template() or self.processor.chat_template or self.processor.tokenizer.chat_template
         if not template:
             raise CannotCheckError(f"{self.folder}: has no chat template. Save the model's processor beside it.")
         text = self.tokenizer.apply_chat_template(
@@ -58,7 +65,7 @@ class SpeechLlmFamily(GenerativeFamily):
         )
         return str(text)
 
-    def prompt(self, language: str | None, detect: Detect | None = None) -> list[int]:
+    def prompt(self, detect: Detect | None = None) -> list[int]:
         if self.own.stated.prompt_ids:
             before, after = self.own.stated.prompt_ids
             return [*before, self.audio_token_id, *after]
@@ -115,7 +122,7 @@ class SpeechLlmFamily(GenerativeFamily):
         else:
             is_audio = ids == self.audio_token_id
             embeds = self.embedding(model)(ids.masked_fill(is_audio, 0))
-            embeds[is_audio] = torch.tensor(encoded, device=model.device)
+            embeds[is_audio] = to_tensor(encoded, model)
             inputs = {"inputs_embeds": embeds}
         inputs |= {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
         with captured_outputs(self.encoder_modules(model)) as seen:

@@ -25,7 +25,9 @@ class SpeechLlm(Driver):
     def takes_batch(self, features: Tensors) -> bool:
         assert self.encoder and self.embed
         # Features computed in the graph cannot be told where the padding starts, nor can a decoder with no mask.
-        is_masked = all({"attention_mask", "attn_bias"} & set(port.input_names) for port in self.decoders)
+        is_masked = all(
+            port.pads_on_the_left and {"attention_mask", "attn_bias"} & set(port.input_names) for port in self.decoders
+        )
         ports = (self.encoder, self.embed, *self.decoders)
         return is_masked and not self._takes_waveform and all(port.takes_batches for port in ports)
 

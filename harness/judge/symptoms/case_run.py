@@ -18,6 +18,7 @@ class CaseRun:
     spec: CandidateSpec
     locator: Locator
     is_single_pass: bool
+    beam_gap: float | None
 
     @property
     def tolerance(self) -> float:

@@ -9,6 +9,8 @@ from harness.trace import Crash
 _PLACES: dict[Stage | None, str] = {
     "weights": " while loading its checkpoint",
     "features": " while preparing the model's input",
+    "prompt": " while making its prompt",
+    "rules": " in generate(), with its own generation config",
     "encoder": " in the encoder",
     "embed": " in the embedding graph",
     "prefill": " in the decoder's first call",
