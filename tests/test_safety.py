@@ -2,10 +2,17 @@
 
 import os
 import socket
+import sys
+from pathlib import Path
 
+import onnx
+import onnx.parser
 import pytest
+import torch
+from onnxscript import ir
 
-from devkit.projects import MODELS, edited_json, write_clips
+from devkit.projects import MODELS, REPOSITORY, edited_json, write_clips
+from harness.graphs import torch_graph
 from tests.projects import edited_rows, finish, own_model, record, run, start, write_project
 
 SECRET = 'hf_made"Up\\ForThisTest'
@@ -96,3 +103,39 @@ def test_a_model_that_cannot_be_reached_is_one_message(tmp_path, closed_port):
     status, output = finish(start(tmp_path, env=os.environ | closed_port))
     assert (status, output.count("ERROR"), "Traceback" in output) == (2, 1, False)
     assert "nobody/nothing" in output
+
+
+@pytest.mark.parametrize("name", ["marian-mini", "wav2vec2-mini"])
+def test_an_export_holds_no_path_of_this_machine(exported, name):
+    folder = exported(name)
+    paths = [REPOSITORY, folder.parent, sys.prefix, Path(torch.__file__).parents[1], "site-packages", '.py", line']
+    files = {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+    assert any(file.suffix == ".onnx" for file in files)
+    assert not [(file.name, path) for file in files for path in paths if str(path).encode() in files[file]]
+
+
+def test_metadata_is_stripped_from_branches_and_functions_too():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 18, "own" : 1]>
+        graph (bool flag, float[1] x) => (float[1] y) <float[1] weight = {1.0}> {
+            y = If (flag) <
+                then_branch = one () => (float[1] a) { a = own.Shift (x) },
+                else_branch = other () => (float[1] b) { b = Add (x, weight) }>
+        }
+        <domain: "own", opset_import: ["" : 18]>
+        Shift (x) => (y) { one = Constant <value = float {1.0}> ()  y = Add (x, one) }""")
+
+    def mark(part):
+        for field, value in part.ListFields():
+            if field.message_type:
+                for child in [value] if hasattr(value, "ListFields") else value:
+                    mark(child)
+        if hasattr(part, "doc_string"):
+            part.doc_string = "/home/someone/model.py"
+        if hasattr(part, "metadata_props"):
+            part.metadata_props.add(key="trace", value="/home/someone/model.py")
+
+    mark(model)
+    stripped = ir.from_proto(model)
+    torch_graph.strip_metadata(stripped)
+    assert "someone" not in str(ir.to_proto(stripped))

@@ -58,19 +58,47 @@ class TorchGraph(torch.nn.Module):
 
     def export(self, file: Path) -> None:
         size = sum(weight.nbytes for weight in self.model.parameters())
-        torch.onnx.export(
+        program = torch.onnx.export(
             self,
             tuple(example.tensor() for example in self.examples.values()),
-            file,
             input_names=self.input_names,
             output_names=self.output_names,
             dynamic_shapes=(tuple(example.free_axes() for example in self.examples.values()),),
             opset_version=OPSET,
             dynamo=True,
-            # A protobuf cannot pass 2 GB.
-            external_data=size > 1 << 30,
             verbose=False,
         )
+        assert program
+        strip_metadata(program.model)
+        # A protobuf cannot pass 2 GB.
+        program.save(file, external_data=size > 1 << 30)
+
+
+def strip_metadata(model: Any) -> None:
+    """The exporter notes where each node came from, in stack traces that hold the user's paths."""
+    # Only an export needs it, and every worker imports this module.
+    from onnxscript import ir
+
+    parts: list[Any] = [model]
+    for top in (model.graph, *model.functions.values()):
+        for graph in (top, *top.subgraphs()):
+            parts += [graph, *graph.inputs]
+            for value in graph.initializers.values() if isinstance(graph, ir.Graph) else ():
+                parts += [value, value.const_value]
+            for node in graph:
+                parts += [node, *node.outputs]
+                for attribute in node.attributes.values():
+                    attribute.doc_string = None
+                    if attribute.type == ir.AttributeType.TENSOR:
+                        parts.append(attribute.value)
+    for part in parts:
+        if isinstance(part, ir.serde.TensorProtoTensor):
+            part.raw.ClearField("doc_string")
+            part.raw.ClearField("metadata_props")
+        elif part is not None:
+            part.doc_string = None
+        if part is not None:
+            part.metadata_props.clear()
 
 
 def embed_graph(model: Any, table: torch.nn.Module) -> TorchGraph:
