@@ -174,3 +174,62 @@ def test_a_folder_that_is_left_half_made_takes_no_room(tmp_path):
         (folder / "weights").write_bytes(b"half")
         raise OSError
     assert (cache.folder("model"), cache.size()) == (None, 0)
+
+
+def key_in_a_new_process(folder, setup=""):
+    script = f"{setup}\nfrom harness.engine.machine import software_key; print(software_key())"
+    return subprocess.check_output([sys.executable, "-c", script], cwd=folder)
+
+
+@pytest.mark.parametrize("found_by", ["path", "import hook"])
+def test_an_edit_in_a_checkout_of_a_library_changes_the_key(tmp_path, found_by):
+    package = tmp_path / "checkout" / "peft"
+    (package / "tuners").mkdir(parents=True)
+    (package / "__init__.py").write_text("raise ImportError")
+    (package / "tuners" / "lora.py").write_bytes(bytes(400))
+    setup = f"import sys; sys.path.insert(0, {str(package.parent)!r})"
+    if found_by == "import hook":
+        setup = f"""
+import sys, importlib.machinery as machinery
+class Editable:
+    def find_spec(name, path, target=None):
+        return machinery.PathFinder.find_spec(name, [{str(package.parent)!r}]) if name == "peft" else None
+sys.meta_path.append(Editable)"""
+    before = key_in_a_new_process(tmp_path, setup)
+    (package / "__pycache__").mkdir()
+    (package / "__pycache__" / "lora.pyc").touch()
+    assert key_in_a_new_process(tmp_path, setup) == before
+    edit_in_place(package / "tuners" / "lora.py")
+    assert key_in_a_new_process(tmp_path, setup) != before
+
+
+def test_another_commit_of_a_library_with_the_same_version_changes_the_key(tmp_path):
+    site = tmp_path / "site-packages"
+    for folder in ("peft", "peft-1.0.dev0.dist-info"):
+        (site / folder).mkdir(parents=True)
+    (site / "peft" / "__init__.py").touch()
+    (site / "peft-1.0.dev0.dist-info" / "METADATA").write_text("Name: peft\nVersion: 1.0.dev0")
+    keys = []
+    for digest in ("one", "other", "one"):
+        (site / "peft-1.0.dev0.dist-info" / "RECORD").write_text(f"peft/__init__.py,sha256={digest},0")
+        keys.append(key_in_a_new_process(tmp_path, f"import sys; sys.path.insert(0, {str(site)!r})"))
+    assert [keys.index(key) for key in keys] == [0, 1, 0]
+
+
+def test_an_edit_in_a_module_that_remote_code_imports_is_seen(tmp_path):
+    model, helper = own_model(tmp_path), tmp_path / "library" / "own_helper.py"
+    helper.parent.mkdir()
+    helper.write_text("def prepare(): pass")
+    (model / "own.py").write_text(
+        "import own_helper\nfrom transformers import MarianMTModel\n"
+        "own_helper.prepare()\nclass Own(MarianMTModel): pass"
+    )
+    with edited_json(model / "config.json") as config:
+        config["auto_map"] = {"AutoModelForSeq2SeqLM": "own.Own"}
+    write_project(tmp_path, model="model", trust_remote_code=True)
+    paths = os.pathsep.join(filter(None, [str(helper.parent), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules"), "PYTHONPATH": paths}
+    assert finish(start(tmp_path, "--update", env=environment))[0] == 0
+    helper.write_text("def prepare(): raise ValueError('the helper was edited')")
+    status, output = finish(start(tmp_path, env=environment))
+    assert (status, "the helper was edited" in output) == (2, True), output

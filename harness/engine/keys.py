@@ -1,5 +1,6 @@
 """Names each piece of work by all that can change its result."""
 
+import uuid
 from dataclasses import asdict
 
 from harness.cases.item import Item
@@ -16,9 +17,9 @@ class Keys:
         uses_gpu = settings.device != "cpu" or any(spec.providers[0] != CPU for spec in plan.candidates)
         files = [plan.artefacts.get(role) for role in ("model", "adapter")]
         language = plan.reference.language_in_weights and settings.language
-        self.weights = key(
-            "weights", machine_key(uses_gpu), files, settings.trust_remote_code, settings.device, language
-        )
+        # A model's own code can import or read anything, so what it computed is never reused.
+        remote_code = settings.trust_remote_code and uuid.uuid4().hex
+        self.weights = key("weights", machine_key(uses_gpu), files, remote_code, settings.device, language)
         self._reference = key(self.weights, asdict(settings))
 
     def reference(self, what: str, item: Item) -> str:
