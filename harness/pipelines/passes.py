@@ -1,5 +1,6 @@
 """The reference's tensors, and the flat form in which the cache keeps them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -24,6 +25,8 @@ class Pass:
     """Along the same path, without the adapter."""
     detection_logits: Array | None = None
     """Those from which the model told the language."""
+    scales: Tensors = field(default_factory=dict)
+    """Of a lone graph: what the error of each value of each output is measured against."""
 
     @property
     def rows(self) -> int:
@@ -35,7 +38,7 @@ def pack(passes: Sequence[Pass]) -> Tensors:
     for number, one in enumerate(passes):
         ids = {"prompt": np.array(one.prompt, np.int64), "path": np.array(one.path, np.int64)}
         logits = {name: array for name in _LOGITS if (array := getattr(one, name)) is not None}
-        groups = {"features": one.features, "encoded": one.encoded, "ids": ids, "logits": logits}
+        groups = {"features": one.features, "encoded": one.encoded, "ids": ids, "logits": logits, "scales": one.scales}
         for group, tensors in groups.items():
             for name, array in tensors.items():
                 # The files keep no order, so the names do.
@@ -47,13 +50,14 @@ def unpack(flat: Tensors) -> list[Pass]:
     passes: dict[str, dict[str, Tensors]] = {}
     for key in sorted(flat):
         _, number, group, name = key.split("/", 3)
-        passes.setdefault(number, {"features": {}, "encoded": {}, "ids": {}, "logits": {}})[group][name] = flat[key]
+        passes.setdefault(number, defaultdict(dict))[group][name] = flat[key]
     return [
         Pass(
             p["features"],
             p["encoded"],
             prompt=p["ids"]["prompt"].tolist(),
             path=p["ids"]["path"].tolist(),
+            scales=p["scales"],
             **p["logits"],
         )
         for p in passes.values()
