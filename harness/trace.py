@@ -125,6 +125,11 @@ class Trace(Record):
         return max(self.errors, default=0.0)
 
     @property
+    def patterns(self) -> list[str]:
+        """The first that any window has."""
+        return [window.pattern for window in self.windows if window.pattern][:1]
+
+    @property
     def divergence(self) -> Divergence | None:
         """The first, with its step counted through all the windows."""
         offset = 0

@@ -115,6 +115,7 @@ class CandidateJudge:
         if explained or not (over := budget.overspent(list(clips.values()), precision)):
             return {}
         worst = worst_clip(clips)
+        over += clips[worst].patterns if self._spec.kind == "rewrite" else []
         advice = "Quantise fewer layers, or with smaller blocks."
         symptom = Symptom(
             self._locator.stage(worst), f"it is over the budget for {precision}", over, advice=advice, is_numeric=True

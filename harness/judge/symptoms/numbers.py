@@ -23,7 +23,7 @@ def _output_differs(run: CaseRun, step: int) -> Symptom:
     tensor = run.locator.located(run.id)[1].first_tensor
     headline = f"the first tensor that differs is {tensor}" if tensor else f"the output {name!r} differs"
     size = "NaN, infinity or another shape" if math.isinf(error) else _size(error, run)
-    return Symptom("graph", headline, [f"output {name!r}: {size}"], is_numeric=True)
+    return Symptom("graph", headline, [f"output {name!r}: {size}", *run.trace.patterns], is_numeric=True)
 
 
 def _logits_differ(run: CaseRun, step: int) -> Symptom:

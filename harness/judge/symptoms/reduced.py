@@ -45,4 +45,5 @@ def _far_off(run: CaseRun) -> Symptom | None:
         return None
     headline = f"it departs from native further than {precision} explains"
     detail = f"KL divergence {kl:.2g} (budget for a probe {limit:.2g})"
-    return Symptom(run.locator.stage(run.id), headline, [detail], is_numeric=True)
+    patterns = run.trace.patterns if run.spec.kind == "rewrite" else []
+    return Symptom(run.locator.stage(run.id), headline, [detail, *patterns], is_numeric=True)
