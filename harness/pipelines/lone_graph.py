@@ -1,31 +1,27 @@
 """An ONNX graph as the reference, for checking a rewrite of it."""
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import numpy as np
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
-from harness.arrays import Array, Tensors, absolute_error, jitter, peak
+from harness.arrays import Array, Tensors, jitter
 from harness.cases.case import Case
 from harness.cases.item import Item
 from harness.cases.probes import audio_probes, feed_probes
 from harness.criteria.tolerance import NOISE_SEEDS
 from harness.errors import CannotCheckError, describe
 from harness.graphs.ort_graph import onnx_port
+from harness.pipelines.output_error import scale_of, scaled_error
 from harness.pipelines.passes import Pass
 from harness.specs import CPU, ReferenceSpec
-from harness.trace import Crash, ReferenceProfile, Trace, Window
+from harness.trace import ReferenceProfile, Trace, Window
 
-
-def scaled_error(actual: Array, expected: Array) -> float:
-    """The tolerance is made for logits, so outputs much larger or smaller than those are brought to their size."""
-    if actual.shape != expected.shape:
-        return float("inf")
-    error = float(absolute_error(actual, expected).max(initial=0))
-    if expected.dtype.kind != "f":
-        return error
-    largest = peak(expected) or 1.0
-    return error / (largest if largest < 1 else max(largest / 10, 1))
+# ONNX Runtime has one class of error for a size that does not fit and for a failed allocation.
+_ABOUT_A_SIZE = re.compile(r"shape|dimension|\bdims?\b|broadcast|bounds|\bpad|(signal|dft)[ _](size|length)", re.I)
 
 
 def label(number: int) -> str:
@@ -41,6 +37,25 @@ def top_labels(outputs: Tensors) -> Window:
 
 def jittered(feed: Tensors, seed: int) -> Tensors:
     return {name: jitter(array, seed) if array.dtype.kind == "f" else array for name, array in feed.items()}
+
+
+def _other_feeds(feed: Tensors) -> Iterator[Tensors]:
+    """Inputs of the same shapes, which show what part of an output depends on the input."""
+    random = np.random.default_rng(0)
+
+    def drawn(array: Array, level: float, shape: tuple[int, ...]) -> Array:
+        if array.size < 2 or array.dtype.kind not in "fiu":
+            return array
+        if array.dtype.kind == "f":
+            values = random.normal(0, level * (float(array.std(dtype=np.float64)) or 0.1), shape)
+        else:
+            values = random.choice(array.ravel(), shape)
+        return np.broadcast_to(values, array.shape).astype(array.dtype)
+
+    for level in (0, 0.5, 1):
+        yield {name: drawn(array, level, array.shape) for name, array in feed.items()}
+    # One frame throughout: a mean over time would make all noise look alike.
+    yield {name: drawn(array, 1.5, array.shape[-1:]) for name, array in feed.items()}
 
 
 class LoneGraph:
@@ -110,7 +125,7 @@ class LoneGraph:
         except Exception as error:
             raise CannotCheckError(f"{self._port.label}: does not run on {seed.id}: {describe(error)}") from None
         profile = ReferenceProfile(sample_rate=self._rate, probes=feed_probes())
-        if any(scaled_error(second[name], output) > 1e-4 for name, output in first.items()):
+        if any(scaled_error(second[name], output, scale_of(output)) > 1e-4 for name, output in first.items()):
             profile.problems.append("the graph is not repeatable: a second run gives other outputs")
         if seed.kind == "audio":
             profile.window = self._window
@@ -119,20 +134,49 @@ class LoneGraph:
         return profile, {}
 
     def run(self, item: Item) -> tuple[Trace, list[Pass]]:
-        feeds = self._feeds(item)
-        try:
-            passes = [Pass(feed, self._port.run(feed)) for feed in feeds]
-        except Exception as error:
-            if item.probe:
-                return Trace(not_applicable=f"native rejects this input: {describe(error)}"), []
-            return Trace(crash=Crash(message=describe(error))), []
-        if not item.probe and any(np.isnan(out).any() for one in passes for out in one.encoded.values()):
-            return Trace(crash=Crash(message="its outputs hold NaN")), []
+        passes = []
+        remedy = "Fix the graph, or " + (
+            "leave the probes out with --no-probes." if item.probe else "remove that case."
+        )
+        for feed in self._feeds(item):
+            try:
+                outputs = self._port.run(feed)
+            except Exception as error:
+                if item.probe and self._rejects_size(feed, item.case, error):
+                    return Trace(not_applicable=f"native rejects an input of this size: {describe(error)}"), []
+                raise CannotCheckError(
+                    f"{self._port.label}: does not run on {item.id}: {describe(error)}. {remedy}"
+                ) from None
+            if spoilt := [name for name, output in outputs.items() if np.isnan(output).any()]:
+                raise CannotCheckError(
+                    f"{self._port.label}: its output {spoilt[0]!r} holds NaN on {item.id}, "
+                    f"so nothing can be compared with it. {remedy}"
+                )
+            passes.append(Pass(feed, outputs, scales=self._scales(feed, outputs)))
         return Trace(windows=[top_labels(one.encoded) for one in passes]), passes
+
+    def _rejects_size(self, feed: Tensors, seed: Case, error: Exception) -> bool:
+        """Whether the error is about the input's size, and the first case's values fail at that size too."""
+        usual = self._feeds(Item(seed))[0]
+        if all(usual[name].shape == x.shape for name, x in feed.items()) or not _ABOUT_A_SIZE.search(str(error)):
+            return False
+        try:
+            self._port.run({name: np.resize(usual[name], x.shape) for name, x in feed.items()})
+        except Exception as again:
+            return bool(_ABOUT_A_SIZE.search(str(again)))
+        return False
+
+    def _scales(self, feed: Tensors, outputs: Tensors) -> Tensors:
+        others = []
+        for other in _other_feeds(feed):
+            # Random values need not be a valid input. Without any, an output's own spread gives its scale.
+            with suppress(Fail, InvalidArgument, RuntimeException):
+                others.append(self._port.run(other))
+        return {name: scale_of(output, [other[name] for other in others]) for name, output in outputs.items()}
 
     def noise(self, item: Item, passes: list[Pass]) -> float:
         return max(
-            scaled_error(output, one.encoded[name])
+            scaled_error(output, one.encoded[name], one.scales[name])
             for one in passes
             for seed in NOISE_SEEDS
             for name, output in self._port.run(jittered(one.features, seed)).items()

@@ -1,5 +1,7 @@
 """A rewritten ONNX graph, held against the graph that it was made from."""
 
+import math
+
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -7,13 +9,23 @@ import onnxruntime as ort
 from harness.arrays import Tensors
 from harness.cases.case import Case
 from harness.cases.item import Item
-from harness.criteria.tolerance import NOISE_SEEDS, TIMES_NOISE
+from harness.criteria.budget import BUDGETS
+from harness.criteria.tolerance import FLOOR, NOISE_SEEDS, TIMES_NOISE
 from harness.errors import CannotCheckError, describe
 from harness.graphs.feeding import cast
 from harness.graphs.ort_graph import onnx_port, open_session
 from harness.graphs.signature import load_structure
-from harness.pipelines.comparison import best_choices, step_kl
-from harness.pipelines.lone_graph import jittered, label, pair, scaled_error, top_labels
+from harness.pipelines.comparison import best_choices
+from harness.pipelines.lone_graph import jittered, label, pair, top_labels
+from harness.pipelines.output_error import (
+    Cost,
+    cost_of,
+    is_one_row,
+    pattern_of,
+    scale_of,
+    scaled_error,
+    with_original_masks,
+)
 from harness.pipelines.passes import Pass
 from harness.results import Divergence
 from harness.specs import CPU, CandidateSpec, GraphFile, ReferenceSpec
@@ -28,7 +40,7 @@ class Rewrite:
         assert reference.graph
         self._original, self._file = reference.graph, spec.graph_files[0]
         self._port = onnx_port(self._file, spec.providers, threads)
-        self._is_reduced = spec.limits.is_reduced
+        self._limits = spec.limits
         self._threads = threads
         self._lacks_outputs = len(self._file.outputs) < len(self._original.outputs)
 
@@ -53,29 +65,46 @@ class Rewrite:
                 raise
             except Exception as error:
                 return Trace(crash=Crash(message=describe(error), stage="graph"))
-            trace.windows.append(self._window(outputs, one.encoded))
+            trace.windows.append(self._window(outputs, one))
         return trace
 
-    def _window(self, outputs: Tensors, expected: Tensors) -> Window:
-        window = top_labels(outputs)
-        window.errors = [scaled_error(output, expected[name]) for name, output in outputs.items()]
+    def _window(self, outputs: Tensors, reference: Pass) -> Window:
+        window, expected = top_labels(outputs), reference.encoded
+        if self._limits.is_reduced:
+            outputs = {name: with_original_masks(output, expected[name]) for name, output in outputs.items()}
+        window.errors = [scaled_error(x, expected[name], reference.scales[name]) for name, x in outputs.items()]
+        flips = 0
         for step, (name, output) in enumerate(outputs.items()):
             original, rewritten = expected[name].squeeze(), output.squeeze()
-            is_scores = original.ndim == 1 and original.dtype.kind == "f" and original.shape == rewritten.shape
-            if is_scores and original.argmax() != rewritten.argmax() and not window.divergence:
+            if is_one_row(original) and original.shape == rewritten.shape and original.argmax() != rewritten.argmax():
+                flips += 1
                 native, candidate = (best_choices(row, label) for row in (original, rewritten))
                 gap = float(original.max() - original[rewritten.argmax()])
-                window.divergence = Divergence(step=step, after="", native=native, candidate=candidate, gap=gap)
-            if self._is_reduced and is_scores:
-                are_shares = original.min() >= 0 and original.max() <= 1
-                rows = [np.log(np.maximum(row, 1e-9)) if are_shares else row for row in (rewritten, original)]
-                window.kl += step_kl(*(row.astype(np.float32)[None, None] for row in rows))
-                window.agreed += int(original.argmax() == rewritten.argmax())
-            elif self._is_reduced:
-                # About the KL divergence that an error of this size gives in logits.
-                window.kl.append(window.errors[step] ** 2 / 8)
-                window.agreed += 1
+                flip = Divergence(step=step, after="", native=native, candidate=candidate, gap=gap)
+                window.divergence = window.divergence or flip
+        if self._limits.is_reduced:
+            window.agreed = len(outputs) - flips
+            self._add_cost(window, outputs, reference)
+        elif max(window.errors) > FLOOR:
+            name = window.outputs[int(np.argmax(window.errors))]
+            pattern = pattern_of(outputs[name], expected[name])
+            window.pattern = pattern and f"output {name!r}: {pattern}"
         return window
+
+    def _add_cost(self, window: Window, outputs: Tensors, reference: Pass) -> None:
+        precision = self._limits.precision
+        costs = {
+            name: cost_of(output, reference.encoded[name], reference.scales[name], precision)
+            if math.isfinite(error)
+            else Cost(math.inf, "NaN, infinity or another shape")
+            for (name, output), error in zip(outputs.items(), window.errors, strict=True)
+        }
+        name = max(costs, key=lambda name: costs[name].kl)
+        # The budget is for a mean, in which good outputs must not make up for a bad one.
+        window.kl = [costs[name].kl] * len(outputs)
+        if BUDGETS[precision].mean_kl < costs[name].kl < math.inf:
+            reason = pattern_of(outputs[name], reference.encoded[name]) or costs[name].reason
+            window.pattern = f"output {name!r}: {reason}"
 
     def locate(self, item: Item, passes: list[Pass]) -> Location:
         original, rewritten = (load_structure(file.path) for file in (self._original, self._file))
@@ -92,9 +121,10 @@ class Rewrite:
                 # A rewrite may keep a name for a tensor that it lays out otherwise, or for a shape.
                 if expected[name].squeeze().shape != actual[name].squeeze().shape or expected[name].dtype.kind != "f":
                     continue
-                error = scaled_error(actual[name].reshape(expected[name].shape), expected[name])
+                scale = scale_of(expected[name])
+                error = scaled_error(actual[name].reshape(expected[name].shape), expected[name], scale)
                 tolerance = max(
-                    _INNER_FLOOR, *(TIMES_NOISE * scaled_error(draw[name], expected[name]) for draw in draws)
+                    _INNER_FLOOR, *(TIMES_NOISE * scaled_error(draw[name], expected[name], scale) for draw in draws)
                 )
                 if error > tolerance:
                     return Location(

@@ -4,6 +4,9 @@ import numpy as np
 import onnx
 import onnx.parser
 import onnxscript
+from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxscript import ir
 
 FRAME, FRAMES = 2048, 24
@@ -59,4 +62,44 @@ def dft_as_matmul(source, target, matrix):
 
 def optimised(source, target):
     onnx.save(onnxscript.optimizer.optimize(onnx.load(source)), target)
+    return target
+
+
+def small_graph(file, signature, nodes, **constants):
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 17]> graph {signature} {{ {nodes} }}')
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.array(values, np.float32), name) for name, values in constants.items()
+    )
+    onnx.save(model, file)
+    return file
+
+
+def scorer(file, last="Identity", columns=40, gain=1, bias=0, factor=1, shift=0):
+    """Two layers, and y = last(logits) * gain * factor + bias beside a far larger output. `shift` rolls the columns."""
+    random = np.random.default_rng(0)
+    return small_graph(
+        file,
+        f"(float[1, n, 64] x) => (float[1, n, 64] large, float[1, n, {columns}] y)",
+        f"""a = MatMul(x, first)  hidden = Relu(a)  large = Mul(a, thousand)  logits = MatMul(hidden, second)
+            b = {last}(logits)  c = Mul(b, gain)  y = Add(c, bias)""",
+        first=random.normal(0, 0.18, (64, 64)),
+        second=np.roll(random.normal(0, 0.25, (64, columns)), shift, axis=1),
+        thousand=1000,
+        gain=np.multiply(gain, factor),
+        bias=bias,
+    )
+
+
+def converted(source, target, precision):
+    """By the tool that a user would take for that precision."""
+    if precision == "fp32":
+        optimised(source, target)
+    elif precision == "fp16":
+        onnx.save(convert_float_to_float16(onnx.load(source), keep_io_types=True), target)
+    elif precision == "int8":
+        quantize_dynamic(source, target)
+    else:
+        quantiser = MatMulNBitsQuantizer(onnx.load(source), block_size=32, is_symmetric=True)
+        quantiser.process()
+        onnx.save(quantiser.model.model, target)
     return target
