@@ -197,6 +197,6 @@ def pattern_of(actual: Array, expected: Array) -> str | None:
         ratio = float(ours @ theirs / (theirs @ theirs))
         if abs(ratio - 1) > 1e-3 and np.abs(ours - ratio * theirs).max() < small:
             return f"its values are {ratio:.3g} times the original's"
-        if np.abs(np.sort(ours) - np.sort(theirs)).max() < small:
+        if _rms(np.sort(ours) - np.sort(theirs)) < _rms(ours - theirs) / 1000:
             return "it has the original's values in another order"
     return "values that the original masks are not masked" if (actual[masked] > _MASKED_BELOW).any() else None
