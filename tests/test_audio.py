@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -22,6 +23,26 @@ def write(path: Path, samples: np.ndarray, rate: int = RATE, **options) -> Path:
     if path.suffix == ".opus":
         options = {"format": "OGG", "subtype": "OPUS"}
     soundfile.write(path, samples, rate, **options)
+    return path
+
+
+def encode(path: Path, codec: str | None, seconds: float = 2.0, video_seconds: int = 0) -> Path:
+    """The sweep in stereo at 48 kHz, as FFmpeg writes it."""
+    options = {"movflags": "faststart"} if path.suffix in (".mp4", ".mov", ".m4a") else {}
+    with av.open(path, "w", options=options) as container:
+        video = container.add_stream("mpeg4", rate=5, width=32, height=32) if video_seconds else None
+        if codec:
+            audio = container.add_stream(codec, rate=48_000)
+            frame = av.AudioFrame.from_ndarray(np.stack([sweep(seconds, 48_000)] * 2), "fltp", "stereo")
+            frame.sample_rate, frame.pts = 48_000, 0
+            packets = audio.encode(frame) + audio.encode()
+        else:
+            packets = []
+        if video:
+            for _ in range(5 * video_seconds):
+                packets += video.encode(av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), np.uint8), "rgb24"))
+            packets += video.encode()
+        container.mux(sorted(packets, key=lambda packet: packet.dts * packet.time_base))
     return path
 
 
@@ -63,6 +84,45 @@ def test_every_format_gives_the_same_samples(tmp_path, name, rate, subtype):
     assert samples.dtype == np.float32
     assert inspect_audio(case) == pytest.approx(2.0)
     np.testing.assert_allclose(samples[800:-800], sweep()[800:-800], atol=0.05)
+
+
+MEDIA = [
+    ("a.mp4", "aac", 3),
+    ("a.mov", "pcm_s16le", 3),
+    ("a.mkv", "flac", 3),
+    ("a.avi", "pcm_s16le", 3),
+    ("a.m4a", "alac", 0),
+    ("a.webm", "libopus", 0),
+    ("a.wv", "wavpack", 0),
+]
+
+
+@pytest.mark.parametrize(("name", "codec", "video_seconds"), MEDIA)
+def test_video_and_other_containers_are_read(tmp_path, name, codec, video_seconds):
+    path = encode(tmp_path / name, codec, video_seconds=video_seconds)
+    np.testing.assert_allclose(load_audio(clip(path), RATE)[800:31_000], sweep()[800:31_000], atol=0.05)
+    part = load_audio(clip(path, offset=1.0, duration=0.5), RATE)
+    np.testing.assert_allclose(part[800:-800], sweep()[16_800:23_200], atol=0.05)
+
+
+@pytest.mark.parametrize(("name", "codec", "video_seconds"), MEDIA)
+@pytest.mark.parametrize("kept", [0.01, 0.5, 0.8])
+def test_truncated_video_and_other_containers_are_refused(tmp_path, name, codec, video_seconds, kept):
+    path = encode(tmp_path / name, codec, 4, video_seconds)
+    assert inspect_audio(clip(path)) == pytest.approx(4, abs=0.05)
+    content = path.read_bytes()
+    path.write_bytes(content[: int(len(content) * kept)])
+    assert "truncated" in refusal(path)
+
+
+def test_a_video_without_sound_is_refused(tmp_path):
+    assert "has no audio track" in refusal(encode(tmp_path / "a.mp4", None, video_seconds=1))
+
+
+def test_a_playlist_is_not_followed(tmp_path):
+    write(tmp_path / "b.wav", sweep())
+    (tmp_path / "a.mp4").write_text("ffconcat version 1.0\nfile b.wav\n")
+    assert "not audio" in refusal(tmp_path / "a.mp4")
 
 
 def test_channels_are_averaged(tmp_path):

@@ -12,7 +12,7 @@ from harness.cases import limits
 from harness.cases.audio import wav_bytes
 from harness.cases.case import Case
 from harness.cases.files import is_clip
-from harness.cases.manifest import read_cases
+from harness.cases.manifest import read_cases, read_clips
 from harness.errors import CannotCheckError
 
 SILENCE = wav_bytes(np.zeros(10_000, np.float32), 1000)
@@ -160,6 +160,34 @@ def test_bare_folder(make, tmp_path):
     (tmp_path / "sub/loop").symlink_to(tmp_path)
     assert texts(tmp_path) == {"a": "Hello there", "b": None, "c": ""}
     assert texts(tmp_path / "a.WAV") == {"a": "Hello there"}
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".MOV", ".mkv", ".avi", ".3gp", ".ts", ".mka", ".wv", ".w64"])
+def test_a_bare_folder_keeps_every_kind_of_media(make, tmp_path, suffix):
+    make("b.txt", "hi", "a.wav", f"b{suffix}")
+    assert texts(tmp_path) == {"a": None, "b": "hi"}
+
+
+def test_a_bare_folder_names_each_kind_of_file_that_it_leaves_out(make, tmp_path):
+    make("a.TXT", "hi", "a.wav")
+    assert read_clips(tmp_path).not_checked == []
+    make("z/call.pcm", "", "z/no-suffix", *(f"{number}.lab" for number in range(8)))
+    [sentence] = read_clips(tmp_path).not_checked
+    assert sentence.startswith("Left out 10 files of the clips folder (not known as audio or video")
+    assert sentence.endswith(": 0.lab, z/call.pcm, z/no-suffix, 1.lab, 2.lab and 5 more.")
+    (tmp_path / "a.wav").unlink()
+    assert "z/call.pcm" in refusal(tmp_path)
+
+
+def test_media_that_a_folders_manifest_does_not_list_is_named(make, tmp_path):
+    manifest = make("set/m.csv", "path\na.wav\n../b.wav", "set/a.wav", "b.wav", "talk.mp4", "README.md")
+    assert read_clips(tmp_path).not_checked == ["Left out 1 file of the clips folder (not in the manifest): talk.mp4."]
+    assert read_clips(manifest).not_checked == []
+
+
+def test_a_manifest_may_have_the_name_of_the_video_that_it_was_cut_from(make, tmp_path):
+    make("talk.csv", "path,text\nwavs/a.wav,hi", "talk.mp4", "wavs/a.wav")
+    assert texts(tmp_path) == {"a": "hi"}
 
 
 def test_bare_folder_lists_every_unreadable_transcript(make, tmp_path):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from harness.cases import containers, limits
 from harness.cases.case import Case
+from harness.cases.decoders import NO_SAMPLES, TRUNCATED, BadAudioError, decode_with_ffmpeg
 from harness.errors import CannotCheckError
 from harness.files import is_lfs_pointer
 
@@ -18,11 +19,6 @@ _ROUNDING_SECONDS = 0.1
 _MP3_LEAD_IN_SECONDS = 3
 _MOST_FRAMES_IN_VORBIS_PAGE = 255 * 4096
 _UNKNOWN_LENGTH = 2**63 - 1
-_CUT_SHORT = "is truncated or damaged. Copy it again, or re-encode it."
-
-
-class _BadAudioError(Exception):
-    """The cause and the remedy, worded to follow the file's name."""
 
 
 def load_audio(case: Case, rate: int) -> NDArray[np.float32]:
@@ -45,27 +41,30 @@ def _decode(case: Case) -> tuple[NDArray[np.float32], int]:
         _check_file(case.path)
         container = containers.examine(case.path)
         if container.cut_short:
-            raise _BadAudioError(_CUT_SHORT)
+            raise BadAudioError(TRUNCATED)
         # An open file, not a name, so that the content decides the format.
         file = io.BytesIO(container.corrected) if container.corrected else case.path.open("rb")
-        with file, soundfile.SoundFile(file) as sound:
+        with file:
+            try:
+                sound = soundfile.SoundFile(file)
+            except soundfile.LibsndfileError:
+                audio = decode_with_ffmpeg(case.path)
+                return _finite(audio.read(*_span(case, audio.frames, audio.rate))), audio.rate
             if containers.log_shows_a_cut(sound.extra_info):
-                raise _BadAudioError(_CUT_SHORT)
+                raise BadAudioError(TRUNCATED)
             return _read_clip(sound, case, container.length_is_estimate), sound.samplerate
-    except _BadAudioError as error:
+    except BadAudioError as error:
         cause = str(error)
     except OSError as error:
         cause = f"cannot be read: {error.strerror}. Check the path and its permissions."
-    except soundfile.LibsndfileError:
-        cause = "is not audio that can be decoded, or is truncated. Convert it to WAV, FLAC, MP3, Ogg or Opus."
     raise CannotCheckError(f"{case.origin}: {case.path} {cause}")
 
 
 def _check_file(path: Path) -> None:
     if not path.stat().st_size:
-        raise _BadAudioError("is empty. Copy it again, or remove the clip.")
+        raise BadAudioError("is empty. Copy it again, or remove the clip.")
     if is_lfs_pointer(path):
-        raise _BadAudioError("is a Git LFS pointer, not audio. Run `git lfs pull`.")
+        raise BadAudioError("is a Git LFS pointer, not audio. Run `git lfs pull`.")
 
 
 def _read_clip(sound: soundfile.SoundFile, case: Case, length_is_estimate: bool) -> NDArray[np.float32]:
@@ -76,12 +75,16 @@ def _read_clip(sound: soundfile.SoundFile, case: Case, length_is_estimate: bool)
             sound.seek(first)
         channels = sound.read(stop - first, dtype="float32", always_2d=True)[start - first :]
     except soundfile.LibsndfileError:
-        raise _BadAudioError(_CUT_SHORT) from None
+        raise BadAudioError(TRUNCATED) from None
     if len(channels) < (1 if length_is_estimate else stop - start):
-        raise _BadAudioError(_CUT_SHORT)
-    if not np.isfinite(channels).all():
-        raise _BadAudioError("has NaN or infinite samples. Export it again from its source.")
-    return np.asarray(channels.mean(axis=1), dtype=np.float32)
+        raise BadAudioError(TRUNCATED)
+    return _finite(np.asarray(channels.mean(axis=1), dtype=np.float32))
+
+
+def _finite(samples: NDArray[np.float32]) -> NDArray[np.float32]:
+    if not np.isfinite(samples).all():
+        raise BadAudioError("has NaN or infinite samples. Export it again from its source.")
+    return samples
 
 
 def _safe_seek_point(sound: soundfile.SoundFile, start: int) -> int:
@@ -97,28 +100,28 @@ def _safe_seek_point(sound: soundfile.SoundFile, start: int) -> int:
 def _span(case: Case, frames: int, rate: int) -> tuple[int, int]:
     """The clip's first frame and the one after its last, from the header alone."""
     if frames == 0:
-        raise _BadAudioError("is empty: it has no samples. Record it again, or remove the clip.")
+        raise BadAudioError(NO_SAMPLES)
     if frames == _UNKNOWN_LENGTH:
-        raise _BadAudioError("does not state its length. Encode it again, to a file and not to a pipe.")
+        raise BadAudioError("does not state its length. Encode it again, to a file and not to a pipe.")
     length = frames / rate
     end = length if case.duration is None else case.offset + case.duration
     if case.offset >= length:
-        raise _BadAudioError(f"lasts {length:g} s, so offset {case.offset:g} is past its end. Correct the offset.")
+        raise BadAudioError(f"lasts {length:g} s, so offset {case.offset:g} is past its end. Correct the offset.")
     if end > length + _ROUNDING_SECONDS:
-        raise _BadAudioError(
+        raise BadAudioError(
             f"lasts {length:g} s, so the clip's end at {end:g} s is past its end. "
             "Correct the duration, or copy the file again if it is truncated."
         )
     if case.offset == 0 and end > length - _ROUNDING_SECONDS:
         end = length
     if end - case.offset > limits.MAX_CLIP_SECONDS:
-        raise _BadAudioError(
+        raise BadAudioError(
             f"gives a clip of {end - case.offset:g} s, over the limit of {limits.MAX_CLIP_SECONDS} s. "
             "Split it, or select parts with offset and duration."
         )
     start, stop = round(case.offset * rate), min(round(end * rate), frames)
     if stop <= start:
-        raise _BadAudioError("has no samples between the clip's offset and its end. Correct the duration.")
+        raise BadAudioError("has no samples between the clip's offset and its end. Correct the duration.")
     return start, stop
 
 

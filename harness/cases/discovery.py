@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from harness.cases import columns
-from harness.cases.files import is_clip, list_folder
+from harness.cases.files import is_clip, is_video, list_folder
 from harness.cases.kaldi import is_kaldi_file
 from harness.cases.librispeech import is_transcript
 from harness.errors import CannotCheckError
@@ -25,7 +25,7 @@ def find_manifests(folder: Path, ancestors: frozenset[Path] = frozenset()) -> li
     if not manifests:
         below = (find_manifests(entry, ancestors | {real}) for entry in entries if entry.is_dir())
         manifests = _likeliest([manifest for found in below for manifest in found])
-    one_corpus = all(map(is_transcript, manifests)) or all(map(_is_common_voice, manifests))
+    one_corpus = all(map(is_transcript, manifests)) or all(map(is_common_voice, manifests))
     if len(manifests) > 1 and not one_corpus:
         listed = names([str(manifest.relative_to(folder)) for manifest in manifests], 10)
         raise CannotCheckError(f"{folder} holds several manifests: {listed}. Name the one to use.")
@@ -36,9 +36,9 @@ def _own_manifests(folder: Path, entries: list[Path]) -> list[Path]:
     if recordings := [entry for entry in entries if entry.name.lower() == "wav.scp"]:
         return recordings[:1]
     for split in _COMMON_VOICE_SPLITS:
-        if (folder / split).is_file() and _is_common_voice(folder / split):
+        if (folder / split).is_file() and is_common_voice(folder / split):
             return [folder / split]
-    clip_stems = {entry.stem for entry in entries if is_clip(entry)}
+    clip_stems = {entry.stem for entry in entries if is_clip(entry) and not is_video(entry)}
     return _likeliest([entry for entry in entries if _may_be_manifest(entry, clip_stems)])
 
 
@@ -56,7 +56,7 @@ def _likeliest(paths: list[Path]) -> list[Path]:
     return [path for path in paths if _names_input(path)] or paths
 
 
-def _is_common_voice(path: Path) -> bool:
+def is_common_voice(path: Path) -> bool:
     return path.name in _COMMON_VOICE_SPLITS and (path.parent / "clips").is_dir()
 
 

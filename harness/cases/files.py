@@ -10,15 +10,24 @@ from harness.cases.case import CaseKind
 from harness.errors import CannotCheckError
 from harness.files import is_lfs_pointer, typed_path
 
-# The second row cannot be decoded. Such files count as clips so that they are refused, not passed over.
 _AUDIO_SUFFIXES = {
-    ".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".au", ".caf", ".sph",
-    ".m4a", ".aac", ".wma", ".webm", ".amr",
+    ".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".aifc", ".au", ".snd", ".caf",
+    ".sph", ".nist", ".w64", ".rf64", ".bwf", ".voc", ".m4a", ".m4b", ".aac", ".wma", ".webm", ".weba", ".mka",
+    ".amr", ".awb", ".gsm", ".spx", ".mp2", ".mpa", ".mpga", ".ac3", ".eac3", ".dts", ".ape", ".wv", ".tta", ".tak",
+    ".shn", ".mpc", ".ra", ".dss",
+}  # fmt: skip
+_VIDEO_SUFFIXES = {
+    ".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3gpp", ".3g2", ".mkv", ".avi", ".wmv", ".asf", ".flv", ".f4v", ".ogv",
+    ".mpg", ".mpeg", ".vob", ".ts", ".mts", ".m2ts", ".mxf", ".dv", ".rm", ".nut",
 }  # fmt: skip
 
 
 def is_clip(path: Path) -> bool:
-    return path.suffix.lower() in _AUDIO_SUFFIXES or kind_of(path) == "feed"
+    return path.suffix.lower() in _AUDIO_SUFFIXES or is_video(path) or kind_of(path) == "feed"
+
+
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in _VIDEO_SUFFIXES
 
 
 def kind_of(path: Path) -> CaseKind:
@@ -62,11 +71,11 @@ def list_folder(folder: Path) -> list[Path]:
 
 
 def walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Every file below the folder. Links are followed, but not in a circle."""
+    """Every file below the folder. Links are followed, but not in a circle. A locked folder counts as a file."""
     real = folder.resolve()
     if real not in ancestors:
         for path in list_folder(folder):
-            yield from walk(path, ancestors | {real}) if path.is_dir() else [path]
+            yield from walk(path, ancestors | {real}) if path.is_dir() and os.access(path, os.R_OK) else [path]
 
 
 def exists(path: Path) -> bool:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from harness.cases.case import Case
-from harness.cases.files import is_clip, list_folder
+from harness.cases.files import is_clip, is_video, list_folder
 from harness.cases.keyed_lines import read_keyed_lines
 from harness.cases.problems import Problems
 
@@ -15,7 +15,7 @@ def is_transcript(path: Path) -> bool:
 def read_librispeech(transcript: Path, problems: Problems) -> list[Case]:
     folder = transcript.absolute().parent
     # Copies of the corpus are often converted to WAV.
-    clips = {path.stem: path for path in reversed(list_folder(folder)) if is_clip(path)}
+    clips = {path.stem: path for path in sorted(list_folder(folder), key=is_video)[::-1] if is_clip(path)}
     return [
         Case(
             id=key,

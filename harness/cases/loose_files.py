@@ -9,13 +9,16 @@ from harness.cases.problems import Problems
 from harness.errors import CannotCheckError
 
 
+def transcript_names(clip: Path) -> tuple[str, str]:
+    return str(clip.with_suffix(".txt")), f"{clip}.txt"
+
+
 def read_loose_files(paths: Sequence[Path], root: Path, problems: Problems) -> list[Case]:
     finder = FileFinder([root])
     cases = []
     for path in paths:
-        relative = path.relative_to(root)
-        origin = relative.as_posix()
-        beside = (finder.find(str(name)) for name in (relative.with_suffix(".txt"), f"{relative}.txt"))
+        origin = path.relative_to(root).as_posix()
+        beside = map(finder.find, transcript_names(path.relative_to(root)))
         transcript = next(filter(exists, beside), None)
         try:
             text = " ".join(read_text(transcript).split()) if transcript else None
