@@ -23,7 +23,7 @@ _SHOWN = ("equivalence-harness", "torch", "transformers", "peft", "onnxruntime")
 _ALSO_COMPUTING = (
     *("onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-directml", "onnxruntime-qnn", "onnx", "onnx-ir"),
     *("onnxscript", "numpy", "torchaudio", "tokenizers", "sentencepiece", "sacremoses", "safetensors"),
-    *("soundfile", "soxr", "jinja2"),
+    *("soundfile", "av", "soxr", "jinja2"),
 )
 _ALSO_IMPORTED = ("accelerate", "huggingface_hub", "ml_dtypes", "scipy", "librosa")
 _ISA_SETTINGS = ("ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS", "MKL_CBWR")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from harness.cases.case import Case
-from harness.cases.manifest import read_cases
+from harness.cases.manifest import Clips, read_clips
 from harness.config import Config, Suite
 from harness.engine.sources import Named, adapter_folder, local, model_folder, reference_names
 from harness.errors import CannotCheckError
@@ -22,12 +22,16 @@ class Outline:
 
 
 def cases_of(config: Config, name: str) -> list[Case]:
+    return _clips_of(config, name).cases
+
+
+def _clips_of(config: Config, name: str) -> Clips:
     suite = config.suites[name]
-    cases = read_cases(local(suite.clips, config.root))
+    cases, not_checked = read_clips(local(suite.clips, config.root))
     if local(suite.model, config.root).is_file():
         # A lone graph gives labels, not words.
         cases = [replace(case, reference_text=None) for case in cases]
-    return [
+    cases = [
         replace(
             case,
             language=case.language or suite.language,
@@ -35,14 +39,14 @@ def cases_of(config: Config, name: str) -> list[Case]:
         )
         for case in cases
     ]
+    return Clips(cases, not_checked)
 
 
 def outline(config: Config, name: str) -> Outline:
-    suite, cases = config.suites[name], cases_of(config, name)
+    suite, (cases, not_checked) = config.suites[name], _clips_of(config, name)
     model_name, adapter_name = reference_names(suite, config.root)
     model = model_folder(model_name, config.root)
     adapter = adapter_folder(adapter_name, config.root) if adapter_name else None
-    not_checked = []
     if model.is_file():
         applicable = _for_a_graph(suite)
     else:
