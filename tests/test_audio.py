@@ -198,14 +198,32 @@ def test_mp3_without_a_length_is_refused_only_when_cut(tmp_path):
     assert inspect_audio(clip(path)) == pytest.approx(2.05, abs=0.05)
     path.write_bytes(path.read_bytes()[:-50])
     assert "truncated" in refusal(path)
+    assert "truncated" in refusal(path, offset=0.5, duration=0.5)
 
 
-def test_flac_without_a_length_is_refused(tmp_path):
+def test_variable_rate_mp3_gives_the_same_samples_with_padding_after_it(tmp_path):
+    path = drop_xing_frame(write(tmp_path / "a.mp3", sweep(4) * np.linspace(1, 0, 4 * RATE) ** 8))
+    whole = load_audio(clip(path), RATE)
+    path.write_bytes(path.read_bytes() + bytes(700))
+    np.testing.assert_array_equal(load_audio(clip(path), RATE), whole)
+    assert len(whole) >= 4 * RATE
+
+
+def test_a_wav_with_long_tags_is_refused_only_when_cut(tmp_path):
+    with soundfile.SoundFile(tmp_path / "a.wav", "w", RATE, 1) as sound:
+        sound.title = sound.artist = sound.comment = sound.album = "la" * 450
+        sound.write(sweep())
+    assert inspect_audio(clip(tmp_path / "a.wav")) == 2.0
+    (tmp_path / "a.wav").write_bytes((tmp_path / "a.wav").read_bytes()[:-300])
+    assert "truncated" in refusal(tmp_path / "a.wav")
+
+
+def test_flac_without_a_length_is_read_whole(tmp_path):
     path = write(tmp_path / "a.flac", sweep())
     content = bytearray(path.read_bytes())
     content[22:26] = bytes(4)
     path.write_bytes(content)
-    assert "does not state its length" in refusal(path)
+    assert inspect_audio(clip(path)) == 2.0
 
 
 @pytest.mark.parametrize(
