@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from harness.cases import limits
+from harness.cases import files
 from harness.cases.audio import inspect_audio, load_audio
 from harness.cases.case import Case
 from harness.errors import CannotCheckError
@@ -265,7 +265,7 @@ def test_times_must_lie_in_the_file(tmp_path, times, cause):
 
 
 def test_the_length_limit_is_on_the_clip_and_is_read_from_the_header(tmp_path, monkeypatch):
-    path = write(tmp_path / "a.wav", np.zeros(10 * (limits.MAX_CLIP_SECONDS + 1)), rate=10)
+    path = write(tmp_path / "a.wav", np.zeros(10 * (files.MAX_CLIP_SECONDS + 1)), rate=10)
     assert inspect_audio(clip(path, offset=3000.0, duration=5.0)) == 5.0
     monkeypatch.delattr(soundfile.SoundFile, "read")
     assert "over the limit of 3600 s" in refusal(path)

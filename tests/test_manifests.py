@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness.cases import limits
+from harness.cases import files
 from harness.cases.audio import wav_bytes
 from harness.cases.case import Case
 from harness.cases.files import is_clip
@@ -228,9 +228,9 @@ def test_text_rows_keep_their_ids_when_a_row_is_inserted(make):
 def test_colliding_stems_get_ids_that_ignore_row_order(make):
     rows = ["en/a.wav,,", "de/a.wav,,", "b.wav,,", "b.mp3,,", "c.wav,0,1", "c.wav,1.5,1", "c.wav,1.5,2"]
     expected = ["en/a", "de/a", "b.wav", "b.mp3", "c@0", "c@1.5+1", "c@1.5+2"]
-    files = [row.split(",")[0] for row in rows]
+    paths = [row.split(",")[0] for row in rows]
     for step in (1, -1):
-        manifest = make("m.csv", "\n".join(["path,offset,duration", *rows[::step]]), *files)
+        manifest = make("m.csv", "\n".join(["path,offset,duration", *rows[::step]]), *paths)
         assert list(texts(manifest)) == expected[::step]
 
 
@@ -341,7 +341,7 @@ def test_missing_empty_and_unreadable_paths(tmp_path):
 def test_size_limit(make):
     manifest = make("m.jsonl")
     with manifest.open("wb") as file:
-        file.truncate(limits.MAX_MANIFEST_BYTES + 1)
+        file.truncate(files.MAX_MANIFEST_BYTES + 1)
     assert "over the limit of 100 MB" in refusal(manifest)
 
 
@@ -356,7 +356,7 @@ def test_size_limit(make):
     ],
 )
 def test_case_limit(make, tmp_path, monkeypatch, name, content):
-    monkeypatch.setattr(limits, "MAX_CASES", 2)
+    monkeypatch.setattr(files, "MAX_CASES", 2)
     path = make(name, content, "b.wav", "c.wav")
     assert "over the limit of 2 cases" in refusal(tmp_path if name == "a.wav" else path)
 

@@ -7,9 +7,9 @@ import soundfile
 import soxr
 from numpy.typing import NDArray
 
-from harness.cases import limits
 from harness.cases.case import Case
 from harness.cases.decoders import BadAudioError, open_audio
+from harness.cases.files import MAX_CLIP_SECONDS
 from harness.errors import CannotCheckError
 
 # Manifests round their times, and MP3 decoders disagree on the padding.
@@ -60,9 +60,9 @@ def _span(case: Case, frames: int, rate: int) -> tuple[int, int]:
         )
     if case.offset == 0 and end > length - _ROUNDING_SECONDS:
         end = length
-    if end - case.offset > limits.MAX_CLIP_SECONDS:
+    if end - case.offset > MAX_CLIP_SECONDS:
         raise BadAudioError(
-            f"gives a clip of {end - case.offset:g} s, over the limit of {limits.MAX_CLIP_SECONDS} s. "
+            f"gives a clip of {end - case.offset:g} s, over the limit of {MAX_CLIP_SECONDS} s. "
             "Split it, or select parts with offset and duration."
         )
     start, stop = round(case.offset * rate), min(round(end * rate), frames)

@@ -1,15 +1,17 @@
-"""Reads a manifest's text, and finds the files that it names."""
+"""Finds the files of a suite and reads their text, within limits far above real use."""
 
 import os
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from harness.cases import limits
 from harness.cases.case import CaseKind
 from harness.errors import CannotCheckError
 from harness.files import is_lfs_pointer, typed_path
 
+MAX_MANIFEST_BYTES = 100_000_000
+MAX_CASES = 200_000
+MAX_CLIP_SECONDS = 3600
 _AUDIO_SUFFIXES = {
     ".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".aifc", ".au", ".snd", ".caf",
     ".sph", ".nist", ".w64", ".rf64", ".bwf", ".voc", ".m4a", ".m4b", ".aac", ".wma", ".webm", ".weba", ".mka",
@@ -36,9 +38,9 @@ def kind_of(path: Path) -> CaseKind:
 
 def read_text(path: Path) -> str:
     """The file's text, with every line ending as a newline."""
-    if path.stat().st_size > limits.MAX_MANIFEST_BYTES:
+    if path.stat().st_size > MAX_MANIFEST_BYTES:
         raise CannotCheckError(
-            f"{path} is over the limit of {limits.MAX_MANIFEST_BYTES / 1e6:g} MB. Use a subset of its rows."
+            f"{path} is over the limit of {MAX_MANIFEST_BYTES / 1e6:g} MB. Use a subset of its rows."
         )
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -60,9 +62,9 @@ def numbered_lines(text: str) -> list[tuple[int, str]]:
     return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
 
 
-def refuse_too_many(count: int, source: Path) -> None:
-    if count > limits.MAX_CASES:
-        raise CannotCheckError(f"{source} is over the limit of {limits.MAX_CASES:,} cases. Use a subset.")
+def refuse_too_many(cases: int, source: Path) -> None:
+    if cases > MAX_CASES:
+        raise CannotCheckError(f"{source} is over the limit of {MAX_CASES:,} cases. Use a subset.")
 
 
 def list_folder(folder: Path) -> list[Path]:
@@ -93,9 +95,9 @@ class FileFinder:
     def find(self, name: str) -> Path:
         """The file, or where it was first looked for."""
         relative = typed_path(name)
-        for respell in (False, True):
+        for ignore_case in (False, True):
             for root in self._roots:
-                path = self._as_on_disk(root / relative) if respell else root / relative
+                path = self._as_on_disk(root / relative) if ignore_case else root / relative
                 if exists(path):
                     return path
         return self._roots[0] / relative
@@ -103,7 +105,7 @@ class FileFinder:
     def _as_on_disk(self, path: Path) -> Path:
         found = Path(path.anchor)
         for part in path.parts[1:]:
-            spellings = self._listing(found).get(_loosely(part), [])
+            spellings = self._listing(found).get(_folded(part), [])
             found /= spellings[0] if len(spellings) == 1 else part
         return found
 
@@ -112,9 +114,9 @@ class FileFinder:
             listing = self._listings[folder] = {}
             if os.path.isdir(folder) and os.access(folder, os.R_OK):  # noqa: PTH112
                 for entry in folder.iterdir():
-                    listing.setdefault(_loosely(entry.name), []).append(entry.name)
+                    listing.setdefault(_folded(entry.name), []).append(entry.name)
         return self._listings[folder]
 
 
-def _loosely(name: str) -> str:
+def _folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold()

@@ -1,20 +1,28 @@
 """Reads a suite's `clips`, whatever their layout. Unless a row is bad it decodes no audio, so collecting is fast."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.cases import limits
+from harness.cases import columns
 from harness.cases.case import Case
-from harness.cases.discovery import find_manifests, is_common_voice
-from harness.cases.files import exists, is_clip, refuse_too_many, walk
-from harness.cases.ids import assign_ids
-from harness.cases.kaldi import is_kaldi_file, read_kaldi
-from harness.cases.librispeech import is_transcript, read_librispeech
-from harness.cases.loose_files import read_loose_files, transcript_names
-from harness.cases.problems import Problems
+from harness.cases.corpora import (
+    is_kaldi_file,
+    is_transcript,
+    read_kaldi,
+    read_librispeech,
+    read_loose_files,
+    transcript_names,
+)
+from harness.cases.files import exists, is_clip, is_video, list_folder, refuse_too_many, walk
 from harness.cases.rows import read_rows
+from harness.cases.validation import Problems, assign_ids, check_audio, check_cases
 from harness.errors import CannotCheckError
 from harness.wording import count, names
+
+_TABLE_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
+# In order of preference: the first two are held out from training.
+_COMMON_VOICE_SPLITS = ("test.tsv", "dev.tsv", "validated.tsv")
 
 
 class Clips(NamedTuple):
@@ -40,9 +48,9 @@ def read_clips(path: Path) -> Clips:
         ) from None
     refuse_too_many(len(cases), path)
     cases = assign_ids(cases, path if path.is_dir() else path.parent, problems)
-    _check_cases(cases, problems)
+    check_cases(cases, problems)
     if problems.origins:
-        _check_audio(cases, problems)
+        check_audio(cases, problems)
     problems.raise_any(path)
     if not cases:
         remedy = "Point `clips` at a manifest with rows, or a folder of audio files."
@@ -51,14 +59,14 @@ def read_clips(path: Path) -> Clips:
 
 
 def _read_folder(folder: Path, problems: Problems) -> Clips:
-    if not (manifests := find_manifests(folder)):
+    if not (manifests := _find_manifests(folder)):
         return _read_bare_folder(folder, problems)
     cases: list[Case] = []
     for manifest in manifests:
         cases += _read_file(manifest, problems)
         refuse_too_many(len(cases), folder)
     # A Common Voice split is by design a small part of a folder that can hold a million files.
-    if is_common_voice(manifests[0]):
+    if _is_common_voice(manifests[0]):
         return Clips(cases, [])
     unlisted = {path.absolute() for path in walk(folder) if is_clip(path)} - {case.path for case in cases}
     # Manifests can reach a file through a link or `..`. Resolving is slow, so it is done only when needed.
@@ -101,33 +109,54 @@ def _read_file(path: Path, problems: Problems) -> list[Case]:
     return read_rows(path, problems)
 
 
-def _check_cases(cases: list[Case], problems: Problems) -> None:
-    for case in cases:
-        if case.path and not exists(case.path):
-            problems.add(case.origin, f"{case.path} does not exist. Correct the path or remove the row.")
-        if case.duration is not None and case.duration <= 0:
-            problems.add(case.origin, "the clip does not end after it starts. Correct its times.")
-        if case.duration is not None and case.duration > limits.MAX_CLIP_SECONDS:
-            problems.add(
-                case.origin,
-                f"a duration of {case.duration:g} s is over the limit of {limits.MAX_CLIP_SECONDS} s. "
-                "Give it in seconds, or split the clip.",
-            )
-        if case.kind != cases[0].kind:
-            problems.add(
-                case.origin,
-                f"this is {case.kind} input, but {cases[0].origin} is {cases[0].kind}. Give each kind its own suite.",
-            )
+def _find_manifests(folder: Path, ancestors: frozenset[Path] = frozenset()) -> list[Path]:
+    """The folder's own manifest, or else those of its subfolders. Empty for a bare folder."""
+    real = folder.resolve()
+    if real in ancestors:
+        return []
+    entries = list_folder(folder)
+    manifests = _own_manifests(folder, entries)
+    if not manifests:
+        below = (_find_manifests(entry, ancestors | {real}) for entry in entries if entry.is_dir())
+        manifests = _prefer_with_input_column([manifest for found in below for manifest in found])
+    one_corpus = all(map(is_transcript, manifests)) or all(map(_is_common_voice, manifests))
+    if len(manifests) > 1 and not one_corpus:
+        listed = names([str(manifest.relative_to(folder)) for manifest in manifests], 10)
+        raise CannotCheckError(f"{folder} holds several manifests: {listed}. Name the one to use.")
+    return manifests
 
 
-def _check_audio(cases: list[Case], problems: Problems) -> None:
-    """The manifest is refused anyway, so the same message tells what a run would find wrong next."""
-    from harness.cases.audio import inspect_audio
+def _own_manifests(folder: Path, entries: list[Path]) -> list[Path]:
+    if recordings := [entry for entry in entries if entry.name.lower() == "wav.scp"]:
+        return recordings[:1]
+    for split in _COMMON_VOICE_SPLITS:
+        if (folder / split).is_file() and _is_common_voice(folder / split):
+            return [folder / split]
+    clip_stems = {entry.stem for entry in entries if is_clip(entry) and not is_video(entry)}
+    return _prefer_with_input_column([entry for entry in entries if _may_be_manifest(entry, clip_stems)])
 
-    refused = problems.origins
-    for case in cases[: limits.MAX_DECODED_IN_A_REFUSAL]:
-        if case.kind == "audio" and case.origin not in refused:
-            try:
-                inspect_audio(case)
-            except CannotCheckError as error:
-                problems.add(case.origin, str(error).removeprefix(f"{case.origin}: "))
+
+def _may_be_manifest(path: Path, clip_stems: set[str]) -> bool:
+    suffix = path.suffix.lower()
+    if path.stem in clip_stems:  # annotations of one clip, such as a.json beside a.wav
+        return False
+    if suffix == ".json":  # most JSON files are settings, not manifests
+        return _has_input_column(path)
+    return suffix in (*_TABLE_SUFFIXES, ".xlsx", ".parquet") or is_transcript(path)
+
+
+def _prefer_with_input_column(paths: list[Path]) -> list[Path]:
+    """Skips a list of speakers beside a manifest. A lone table is kept, so that its wrong header is reported."""
+    return [path for path in paths if _has_input_column(path)] or paths
+
+
+def _is_common_voice(path: Path) -> bool:
+    return path.name in _COMMON_VOICE_SPLITS and (path.parent / "clips").is_dir()
+
+
+def _has_input_column(path: Path) -> bool:
+    if is_transcript(path) or is_kaldi_file(path):
+        return True
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        cells = re.split(r'[\t\n,;|"]', file.read(16_384))
+    return any(columns.column_name(cell) in columns.INPUT for cell in cells)

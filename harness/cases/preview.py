@@ -16,7 +16,7 @@ MP3_COMPRESSION = 0.75
 
 
 def make_preview(samples: NDArray[np.float32], rate: int) -> Preview:
-    """Mono samples as MP3, the one compressed format that every browser plays, with their outline."""
+    """Mono samples as MP3, the one compressed format that every browser plays, with the peaks of their waveform."""
     playable = np.clip(np.nan_to_num(samples), -1.0, 1.0)
     encoded = base64.b64encode(_mp3(playable, rate)).decode("ascii")
     return Preview(audio=f"data:audio/mpeg;base64,{encoded}", peaks=_peaks(playable))

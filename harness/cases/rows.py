@@ -1,22 +1,25 @@
 """Cases from a manifest with columns: NeMo, audiofolder, Common Voice, parallel text, or a user's own."""
 
 import difflib
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from harness.cases import columns
 from harness.cases.case import Case
 from harness.cases.files import FileFinder, kind_of
-from harness.cases.problems import Problems
-from harness.cases.seconds import parse_seconds, shows_decimal_comma
 from harness.cases.tables import Row, Table, read_table
+from harness.cases.validation import Problems
 from harness.errors import CannotCheckError
 
 _NEVER_A_TRANSCRIPT = re.compile(
     r"speaker|name|author|licen[cs]e|attribution|source|corpus|note|comment|remark|accent|gender|date|time"
     r"|split|domain|variant|path|lang|pred|prompt|context|(^|_)(id|age)$|^$"
 )
+_DECIMAL_COMMA = re.compile(r"\d*,\d+")
+_MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
+_GROUPED_WITH_FRACTION = re.compile(r"(?P<whole>\d{1,3}(?P<mark>[.,\s])\d{3})(?!(?P=mark))[.,](?P<fraction>\d+)")
 
 
 def read_rows(path: Path, problems: Problems) -> list[Case]:
@@ -46,7 +49,7 @@ def _refuse_misspelt(rows: list[Row], names: list[str], problems: Problems) -> N
 
 
 def _unnamed_text_columns(path: Path, rows: list[Row], names: list[str]) -> list[str]:
-    """Audiofolder gives the transcript's column no fixed name, so it is known by holding sentences."""
+    """Audiofolder has no fixed name for the transcript, so look for the one column that holds sentences."""
     others = [name for name in names if name not in columns.KNOWN and not _NEVER_A_TRANSCRIPT.search(name)]
     alone = path.stem.lower() == "metadata" and len(others) == 1
     sentence = re.compile(r"[^\W\d]" if alone else r"[^\W\d]\W* \w|[^\x00-\x7f]")
@@ -144,3 +147,29 @@ def _cell(row: Row, names: Sequence[str]) -> tuple[str, object]:
         if (value := row.cells.get(name)) is not None:
             return name, value
     return "", None
+
+
+def shows_decimal_comma(values: Iterable[object]) -> bool:
+    """Whether a value such as `3,72` settles what `7,895` means in the same file."""
+    texts = (value.strip() for value in values if isinstance(value, str))
+    return any(_DECIMAL_COMMA.fullmatch(text) and not _MAYBE_THOUSANDS.fullmatch(text) for text in texts)
+
+
+def parse_seconds(value: object, *, decimal_comma: bool = False) -> float:
+    """Raises ValueError with the cause and the remedy."""
+    text = str(value).strip()
+    grouped = _MAYBE_THOUSANDS.fullmatch(text) if isinstance(value, str) else None
+    if grouped and (grouped[1] == ",") != decimal_comma:
+        raise ValueError(
+            f'"{text}" may have a decimal mark or a thousands separator. '
+            "Use decimal points throughout, and no separators."
+        )
+    if both_marks := _GROUPED_WITH_FRACTION.fullmatch(text):
+        text = re.sub(r"\D", "", both_marks["whole"]) + "." + both_marks["fraction"]
+    try:
+        seconds = float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f'"{text}" is not a number of seconds. Write one that is not negative, such as 2.5.')
+    return seconds

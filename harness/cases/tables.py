@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness.cases import columns
 from harness.cases.files import numbered_lines, read_text, refuse_too_many
-from harness.cases.problems import Problems
+from harness.cases.validation import Problems
 from harness.errors import CannotCheckError
 
 _DELIMITERS = "\t;,|"
@@ -76,7 +76,7 @@ def _json_lines(path: Path, lines: list[tuple[int, str]], problems: Problems) ->
     for number, line in lines:
         origin = f"{path.name}:{number}"
         try:
-            # Joined files keep their byte-order marks, and rows pasted from an array their commas.
+            # Concatenated files leave byte-order marks on a line, and rows pasted from an array leave commas.
             entries.append((origin, decoder.decode(line.strip("\ufeff \t,"))))
         except json.JSONDecodeError as error:
             problems.add(origin, f"{_not_json(error)} Write one object per line, and a backslash as \\\\.")
@@ -116,7 +116,7 @@ def _delimited_table(path: Path, text: str, lines: list[tuple[int, str]], proble
 
 
 def _find_header(path: Path, lines: list[tuple[int, str]]) -> tuple[int, str]:
-    """The line and delimiter that give the most known column names, so that title rows are passed over."""
+    """The line and delimiter that give the most known column names, so that title rows are skipped."""
     known_names = {}
     for number, line in lines[:_LINES_BEFORE_HEADER]:
         for delimiter in _DELIMITERS:
