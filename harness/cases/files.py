@@ -68,16 +68,25 @@ def refuse_too_many(cases: int, source: Path) -> None:
 
 
 def list_folder(folder: Path) -> list[Path]:
-    """Sorted, without hidden entries and the leftovers of macOS and Office."""
-    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX", "~$")))
+    return [folder / entry.name for entry in _entries(folder)]
 
 
 def walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """Every file below the folder. Links are followed, but not in a circle. A locked folder counts as a file."""
     real = folder.resolve()
     if real not in ancestors:
-        for path in list_folder(folder):
-            yield from walk(path, ancestors | {real}) if path.is_dir() and os.access(path, os.R_OK) else [path]
+        for entry in _entries(folder):
+            path = folder / entry.name
+            # An entry knows whether it is a plain file without a system call.
+            is_folder = not entry.is_file(follow_symlinks=False) and path.is_dir() and os.access(path, os.R_OK)
+            yield from walk(path, ancestors | {real}) if is_folder else [path]
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    """Sorted, without hidden entries and the leftovers of macOS and Office."""
+    with os.scandir(folder) as entries:
+        shown = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX", "~$"))]
+    return sorted(shown, key=lambda entry: entry.name)
 
 
 def exists(path: Path) -> bool:

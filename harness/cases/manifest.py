@@ -68,10 +68,11 @@ def _read_folder(folder: Path, problems: Problems) -> Clips:
     # A Common Voice split is by design a small part of a folder that can hold a million files.
     if _is_common_voice(manifests[0]):
         return Clips(cases, [])
-    unlisted = {path.absolute() for path in walk(folder) if is_clip(path)} - {case.path for case in cases}
+    named = {str(case.path) for case in cases}
+    unlisted = [path for path in walk(folder.absolute()) if str(path) not in named and is_clip(path)]
     # Manifests can reach a file through a link or `..`. Resolving is slow, so it is done only when needed.
     listed = {case.path.resolve() for case in cases if case.path and exists(case.path)} if unlisted else set()
-    left_out = sorted(path for path in unlisted if path.resolve() not in listed)
+    left_out = [path for path in unlisted if path.resolve() not in listed]
     return Clips(cases, _name_left_out(left_out, folder.absolute(), "not in the manifest"))
 
 
