@@ -12,7 +12,7 @@ from playwright.sync_api import Error as PlaywrightError
 from playwright.sync_api import expect, sync_playwright
 
 from harness.cases.preview import make_preview
-from harness.report.diff import exact_diff, spoken_diff
+from harness.report.case_view import exact_diff, normalised_diff
 from harness.report.html import render_html
 from harness.report.markdown import MAX_CHARACTERS, render_markdown
 from harness.report.terminal import format_finding, format_summary
@@ -90,8 +90,8 @@ def test_a_failure_is_plain_without_javascript(show):
     assert "partial run" in banner
     assert "manual / en_2: the decoder's cached step differs from native" in banner
     assert "Not checked: tokenizer (onnx)" in banner
-    states = page.locator(".rung .state").all_text_contents()
-    assert states == ["Passed", "Passed", "First broken rung: step", "Follows from manual"]
+    states = page.locator(".card .state").all_text_contents()
+    assert states == ["Passed", "Passed", "First to fail: step", "Follows from manual"]
     assert "look at position ids" in page.inner_text("#findings")
     assert "+10.00 to +40.00" in page.inner_text("#wer")
     assert "ab12" * 16 in page.text_content("#run")
@@ -216,9 +216,9 @@ def test_rendering_imports_no_numerical_library():
         (exact_diff, "call me", " call me", [], [" "]),
         (exact_diff, "call me", "", ["call me"], []),
         (exact_diff, "今天天气很好", "今天天汽很好", ["气"], ["汽"]),
-        (spoken_diff, "a well known cafe\u0301", "A well-known café!", [], []),
-        (spoken_diff, "call me now", "Call us, now.", ["me"], ["us,"]),
-        (spoken_diff, "one to one", "two-to-two", ["one", "one"], ["two-to-two", ""]),
+        (normalised_diff, "a well known cafe\u0301", "A well-known café!", [], []),
+        (normalised_diff, "call me now", "Call us, now.", ["me"], ["us,"]),
+        (normalised_diff, "one to one", "two-to-two", ["one", "one"], ["two-to-two", ""]),
     ],
 )
 def test_diff_marks_only_what_changed(diff, baseline, text, removed, added):

@@ -1,4 +1,37 @@
-// Starts the page, and keeps the case view in step with the address.
+// Reads the case data, starts the page, and keeps the case view in step with the address.
+
+/** A large report holds its data compressed. */
+async function readSuites() {
+  const { type, textContent } = document.getElementById("case-data");
+  if (type === "application/json") return JSON.parse(textContent);
+  const binary = atob(textContent);
+  const bytes = new Uint8Array(binary.length);
+  for (let index = 0; index < bytes.length; index++) bytes[index] = binary.charCodeAt(index);
+  return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"))).json();
+}
+
+/** #suite=...&case=...&pipeline=... */
+function caseAddress(suite, item, pipeline) {
+  const parts = { suite: suite.name, case: item.id, ...(pipeline && { pipeline }) };
+  return `#${new URLSearchParams(parts)}`;
+}
+
+/** The case that the page's address names, if any. With no pipeline named, the first that failed. */
+function addressedCase(suites) {
+  const parts = new URLSearchParams(location.hash.slice(1));
+  const suite = suites.find(({ name }) => name === parts.get("suite"));
+  const item = suite?.cases.find(({ id }) => id === parts.get("case"));
+  if (!item) return null;
+  const named = suite.pipelines.indexOf(parts.get("pipeline"));
+  const column = [
+    item.outcomes[named] ? named : -1,
+    item.outcomes.findIndex((outcome) => outcome?.status === "fail"),
+    item.outcomes.findLastIndex((outcome) => outcome?.plot),
+    item.outcomes.findIndex(Boolean),
+    0,
+  ].find((index) => index >= 0);
+  return { suite, item, column };
+}
 
 function start(suites) {
   if (!suites.some((suite) => suite.cases.length)) return;

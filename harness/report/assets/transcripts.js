@@ -1,4 +1,4 @@
-// A transcript beside those it is held against, and the token at which it first departs from native.
+// A transcript beside those it is compared with, and the token at which it diverges from native.
 
 const BASELINES = {
   native: { name: "native", same: "Same text as native" },
@@ -32,7 +32,7 @@ function diffBox(baselines, [removed, added], pipeline) {
   );
 }
 
-/** `runs` are unchanged and changed by turns. */
+/** Runs at odd indices are the changed ones. */
 function textLine(label, runs, changeTag) {
   const pieces = runs.map((run, index) => (index % 2 ? html(changeTag, {}, run) : run));
   const content = runs.some(Boolean) ? pieces : html("em.muted", {}, "empty");
