@@ -1,19 +1,22 @@
 """The gate's time against a hand-written check, as ratios from one run.
 
-usage: python -m benchmarks.speed BASELINE INPUTS [--part targets|probes|scale|others]
+usage: python -m benchmarks.speed [--part targets|probes|scale|others] [--clips N]
 
-BASELINE is run as `BASELINE MODEL ADAPTER ONNX_DIR MANIFEST`. INPUTS holds those last three for whisper-tiny, as
-adapter/, onnx/ and clips.jsonl.
+It makes its own inputs: clips, an adapter for whisper-tiny, and Optimum's export of the merged model.
 """
 
 import argparse
+import random
 import shutil
 import sys
 import tempfile
 import uuid
 from collections.abc import Callable
+from itertools import permutations
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 import soundfile
 
@@ -21,9 +24,55 @@ from benchmarks.process import EQUIV, PYTEST, Measured, expect, measure
 from benchmarks.tables import header, print_row
 from devkit.graphs import edited_model
 from devkit.projects import CLIPS, MODELS, read_rows, write_rows, write_suite
+from tests.artefacts.optimum import optimum_export
 
 MODEL = "openai/whisper-tiny"
+BASELINE = Path(__file__).with_name("baseline.py")
 FRONTS = {"equiv": (EQUIV, "--update"), "pytest": (PYTEST, "--equiv-update")}
+
+
+def make_clips(folder: Path, count: int) -> None:
+    """Each joins two or three of the repository's English recordings, and no two are alike."""
+    english = [row for row in read_rows(CLIPS / "manifest.jsonl") if row["language"] == "en"]
+    choices = [*permutations(english, 2), *permutations(english[-6:], 3)]
+    rows = []
+    for number, parts in enumerate(random.Random(0).sample(choices, count)):
+        samples = np.concatenate([soundfile.read(part["audio_filepath"], dtype="int16")[0] for part in parts])
+        soundfile.write(folder / f"{number}.flac", samples, 16_000)
+        text = " ".join(part["text"] for part in parts)
+        rows.append({"id": f"clip_{number}", "audio_filepath": f"{number}.flac", "text": text, "language": "en"})
+    write_rows(folder / "clips.jsonl", rows)
+
+
+def make_adapter(folder: Path, modules: str | list[str]) -> Any:
+    """Saves a random rank 8 adapter, small enough to leave the transcripts sensible. Gives the adapted model."""
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import WhisperForConditionalGeneration
+
+    torch.manual_seed(0)
+    config = LoraConfig(r=8, lora_alpha=16, target_modules=modules)
+    model = get_peft_model(WhisperForConditionalGeneration.from_pretrained(MODEL), config)
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.005)
+    model.save_pretrained(str(folder))
+    return model
+
+
+def make_inputs(folder: Path, clips: int) -> None:
+    from huggingface_hub import snapshot_download
+
+    make_clips(folder, clips)
+    make_adapter(folder / "encoder-adapter", ["q_proj", "v_proj"])
+    model = make_adapter(folder / "adapter", r".*decoder\..*\.self_attn\.[qv]_proj")
+    model.merge_and_unload().save_pretrained(merged := folder / "whisper-tiny-merged")
+    # Optimum runs on an older transformers, which needs the configs as they were published.
+    for file in Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"])).iterdir():
+        if file.suffix in (".json", ".txt"):
+            shutil.copyfile(file, merged / file.name)
+    export = optimum_export(merged, "automatic-speech-recognition-with-past", "--no-post-process")
+    shutil.copytree(export, folder / "onnx")
 
 
 def edit_graphs(folder: Path, edit: Callable[[onnx.ModelProto], None]) -> None:
@@ -47,10 +96,10 @@ def cold(front: str, folder: Path, status: int = 0, watch_memory: bool = False) 
     return expect(status, measure([*command, update], folder, folder / "cache", watch_memory))
 
 
-def targets(baseline: Path, inputs: Path, folder: Path) -> None:
+def targets(inputs: Path, folder: Path) -> None:
     shutil.copytree(inputs / "onnx", folder / "onnx")
     write_suite(folder, model=MODEL, adapter=inputs / "adapter", onnx="onnx", clips=inputs / "clips.jsonl")
-    script = [sys.executable, baseline, MODEL, inputs / "adapter", inputs / "onnx", inputs / "clips.jsonl"]
+    script = [sys.executable, BASELINE, MODEL, inputs / "adapter", inputs / "onnx", inputs / "clips.jsonl"]
     by_hand = expect(0, measure(script, folder, folder)).seconds
     print(f"The baseline takes {by_hand:.1f} s.\n")
     print(header("Through", "Empty cache", "Only the ONNX files changed", "Nothing changed"))
@@ -85,24 +134,9 @@ def scale(inputs: Path, folder: Path) -> None:
         print_row(count, f"{run.seconds:.0f}", f"{run.peak_bytes / 1e9:.2f} GB")
 
 
-def encoder_adapter(folder: Path) -> Path:
-    import torch
-    from peft import LoraConfig, get_peft_model
-    from transformers import WhisperForConditionalGeneration
-
-    torch.manual_seed(0)
-    config = LoraConfig(r=8, lora_alpha=16, target_modules=["q_proj", "v_proj"])
-    model = get_peft_model(WhisperForConditionalGeneration.from_pretrained(MODEL), config)
-    for name, weight in model.named_parameters():
-        if "lora_B" in name:
-            torch.nn.init.normal_(weight, std=0.005)
-    model.save_pretrained(str(folder))
-    return folder
-
-
 def others(inputs: Path, folder: Path) -> None:
     rows = read_rows(inputs / "clips.jsonl")
-    four, twelve = (write_rows(folder / f"{count}.jsonl", rows[::5][:count]) for count in (4, 12))
+    four, twelve = (write_rows(folder / f"{count}.jsonl", rows[:count]) for count in (4, 12))
     edit_graphs(shutil.copytree(inputs / "onnx", folder / "broken"), wrong_weights)
     tiny = {"model": MODEL, "adapter": inputs / "adapter"}
     suites: dict[str, dict[str, object]] = {
@@ -111,7 +145,7 @@ def others(inputs: Path, folder: Path) -> None:
         "12 clips, all failing": tiny | {"clips": twelve, "onnx": folder / "broken"},
         "4 clips, adapter on the encoder, our export": {
             "model": MODEL,
-            "adapter": encoder_adapter(folder / "lora"),
+            "adapter": inputs / "encoder-adapter",
             "clips": four,
         },
         "whisper-small, 4 clips, our export": {"model": "openai/whisper-small", "clips": four},
@@ -136,18 +170,14 @@ def others(inputs: Path, folder: Path) -> None:
 
 
 def main() -> None:
+    parts = {"targets": targets, "probes": probes, "scale": scale, "others": others}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("baseline", type=Path)
-    parser.add_argument("inputs", type=Path)
-    parser.add_argument("--part", choices=("targets", "probes", "scale", "others"), default="targets")
+    parser.add_argument("--part", choices=parts, default="targets")
+    parser.add_argument("--clips", type=int, choices=range(1, 177), default=63, metavar="N", help="at most 176")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        if arguments.part == "targets":
-            targets(arguments.baseline.absolute(), arguments.inputs.absolute(), Path(scratch))
-        else:
-            {"probes": probes, "scale": scale, "others": others}[arguments.part](
-                arguments.inputs.absolute(), Path(scratch)
-            )
+    with tempfile.TemporaryDirectory() as inputs, tempfile.TemporaryDirectory() as scratch:
+        make_inputs(Path(inputs), arguments.clips)
+        parts[arguments.part](Path(inputs), Path(scratch))
 
 
 if __name__ == "__main__":
