@@ -1,15 +1,15 @@
-"""Shows long work: a bar on a terminal, and a line now and then in a log."""
+"""Shows long work: a bar on a terminal, and one line for each phase in a log."""
 
-import time
 from collections.abc import Callable
 from typing import Any, TextIO
 
-from harness.wording import count
+from harness.wording import printable
 
 Progress = Callable[[str, int, int], None]
-"""Told a phase's name, how many of its jobs are done, and how many it has."""
+"""Takes a phase's label, the amount of work done, and the total. A phase starts with 0 done."""
 
-_SECONDS_BETWEEN_LINES = 20
+# No counts: the label has the user's own, and the units of work do not match them.
+_BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 
 
 class ProgressDisplay:
@@ -17,25 +17,24 @@ class ProgressDisplay:
         self._mid_line = starts_mid_line
         self._stream = stream
         self._bar: Any = None
-        self._last_line = 0.0
+        self._logged: str | None = None
 
     def __call__(self, label: str, done: int, total: int) -> None:
         if self._mid_line:
             self._mid_line = False
             print(file=self._stream)
         if self._stream.isatty():
-            self._draw(label, done, total)
-        elif not done or (done < total and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES):
-            self._last_line = time.monotonic()
-            state = f": {done} of {total}" if done else f" ({count(total, 'job')} to run)"
-            print(label + state, file=self._stream, flush=True)
+            self._draw(printable(label), done, total)
+        elif label != self._logged:
+            self._logged = label
+            print(printable(label), file=self._stream, flush=True)
 
     def _draw(self, label: str, done: int, total: int) -> None:
         from tqdm import tqdm
 
-        if not done:
+        if not done or self._bar is None:
             self.close()
-            self._bar = tqdm(desc=label, total=total, file=self._stream, leave=False)
+            self._bar = tqdm(desc=label, total=total, file=self._stream, leave=False, bar_format=_BAR_FORMAT)
         self._bar.update(done - self._bar.n)
         if done == total:
             self.close()

@@ -23,7 +23,7 @@ CLIPS = {
     "zh_1": ("zh", "今天天气很好。"),
     "ar_1": ("ar", "مرحبا بكم في المدينة"),
 }
-LADDER = {
+PIPELINES = {
     "native": "stock generate(), adapter attached",
     "merged": "LoRA merged, saved and loaded",
     "manual": "our loop over torch graphs",
@@ -48,7 +48,7 @@ def passing(clips=CLIPS, steps=23):
         settings={"generate": {"num_beams": 1}},
         artefacts={"onnx": {"encoder_model.onnx": "ab12" * 16}},
         cases=cases,
-        pipelines={name: _pipeline(name, cases, steps) for name in LADDER},
+        pipelines={name: _pipeline(name, cases, steps) for name in PIPELINES},
     )
     return Results(verdict="pass", suites={SUITE: suite}, environment={"torch": "2.13.0"}, seconds=12.5)
 
@@ -135,6 +135,7 @@ def with_text_everywhere(text):
         model=text,
         settings={text: text},
         notes=[text],
+        stand_ins=[text],
         artefacts={text: {text: text}},
         cases={text: CaseInfo(golden_text=f"{text} {text}", **dict.fromkeys(texts, text))},
         pipelines={text: pipeline},
@@ -147,7 +148,7 @@ def _pipeline(name, cases, steps):
     noise = random.Random(name)
     summary = WerSummary(counts=WordErrors(words=20), wer=0.0, change=0.0, interval=(0.0, 0.0))
     pipeline = PipelineResult(
-        description=LADDER[name],
+        description=PIPELINES[name],
         wer=0.0,
         wer_overall=summary,
         wer_by_language={info.language: summary for info in cases.values() if info.language},

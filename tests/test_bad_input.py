@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import numpy as np
@@ -22,7 +23,7 @@ def assert_refused(outcome, *words, starts_workers=False):
     assert outcome.results.verdict == "error"
     assert sum(line.startswith("ERROR") for line in outcome.output.splitlines()) == 1
     assert "unexpected" not in outcome.output
-    assert starts_workers or "to run)" not in outcome.output
+    assert starts_workers or not re.search(r"(?m)^\S+: native", outcome.output), "a model was loaded"
     assert [word for word in words if word not in outcome.output] == [], outcome.output
 
 

@@ -89,7 +89,9 @@ def test_a_cached_position_off_by_one_fails_though_the_text_is_unchanged(project
     native, shifted = (pipeline.cases for pipeline in results(project).suites["suite"].pipelines.values())
     assert any(shifted[case].text == native[case].text for case in native)
     assert len([line for line in outcome.outlines if line.startswith("FAILED equivalence.toml")]) == 1
-    outcome.stdout.fnmatch_lines(["*position ids*", "*2 other cases fail the same way", "Not listed: 2 of*"])
+    outcome.stdout.fnmatch_lines(
+        ["*position ids*", "*2 other cases fail the same way", "Not listed: 2 more tests that failed*"]
+    )
 
 
 def test_an_edited_golden_fails_and_junit_has_every_test(project):
@@ -228,7 +230,7 @@ def test_xdist_computes_nothing_twice_and_writes_one_report(project):
     outcome = project.runpytest_subprocess(*GATE, "-n", "2", "--equiv-no-cache")
     outcome.assert_outcomes(passed=3, failed=3)
     assert str(outcome.stderr).count("suite: native (") == 1
-    outcome.stdout.fnmatch_lines(["Not listed: 2 of*"])
+    outcome.stdout.fnmatch_lines(["Not listed: 2 more tests that failed*"])
     assert results(project).complete
     assert causes(project) == [("native", "golden")]
 

@@ -17,6 +17,7 @@ from harness.report.html import render_html
 from harness.report.markdown import MAX_CHARACTERS, render_markdown
 from harness.report.terminal import format_finding, format_summary
 from harness.results import CaseInfo, CaseResult, Finding, PipelineResult, Results
+from harness.wording import side_by_side
 from tests.sample_results import SUITE, broken_step, passing, unchecked, with_text_everywhere
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
@@ -89,7 +90,9 @@ def test_a_failure_is_plain_without_javascript(show):
     assert "Not equivalent" in banner
     assert "partial run" in banner
     assert "manual / en_2: the decoder's cached step differs from native" in banner
-    assert "Not checked: tokenizer (onnx)" in banner
+    assert page.locator(".not-checked li").all_text_contents() == ["onnx: tokenizer"]
+    facts = page.locator(".card .facts").last.inner_text().split("\n")
+    assert facts[:2] == ["1/4 clips, 1/1 probe passed", "over tolerance"]
     states = page.locator(".card .state").all_text_contents()
     assert states == ["Passed", "Passed", "First to fail: step", "Follows from manual"]
     assert "look at position ids" in page.inner_text("#findings")
@@ -249,11 +252,82 @@ def test_summary_ends_with_the_verdict_and_its_limits():
     results = passing()
     assert format_summary(results).endswith("\nEQUIVALENT")
     suite = results.suites[SUITE]
-    suite.complete, suite.not_checked = False, ["golden"]
-    suite.pipelines["manual"].not_checked = suite.pipelines["onnx"].not_checked = ["tokenizer"]
+    suite.complete, suite.not_checked = False, ["No golden: WER was held to no limit."]
+    suite.pipelines["manual"].not_checked = suite.pipelines["onnx"].not_checked = ["It has no tokenizer."]
     lines = format_summary(results).split("\n")
-    assert lines[5].split() == ["onnx", "pass", "5/5", "1.0e-4", "5.0x", "0.00%", "5/0"]
-    assert lines[-1] == "EQUIVALENT (partial run); not checked: golden; tokenizer (manual, onnx)"
+    cells = re.split(r"  +", lines[5].strip())
+    assert cells == ["onnx", "pass", "4/4 clips, 1/1 probe", "1.0e-4", "5.0x", "0.00%", "3.2 s"]
+    assert lines[-4:] == [
+        "EQUIVALENT (partial run)",
+        "Not checked:",
+        "  - No golden: WER was held to no limit.",
+        "  - manual, onnx: It has no tokenizer.",
+    ]
+
+
+def test_a_clip_that_was_never_run_counts_and_a_probe_that_does_not_apply_does_not():
+    results = passing()
+    cases = results.suites[SUITE].pipelines["onnx"].cases
+    del cases["en_1"]
+    cases["probe:silence"].status = "not applicable"
+    assert re.search(r"onnx +pass +3/4 clips  ", format_summary(results))
+
+
+def test_probes_are_counted_apart_in_a_finding():
+    finding = Finding(pipeline="onnx", case="a", stage="step", message="x", cases=["a", "b", "probe:c", "probe:d"])
+    assert format_finding(finding).endswith("\n  1 other case and 2 probes fail the same way")
+
+
+def test_a_stand_in_is_on_the_verdict_line(show):
+    results, entry = passing(), "encoder_model.onnx for the missing int8 encoder"
+    results.suites[SUITE].stand_ins = [entry]
+    assert format_summary(results).endswith(f"\nEQUIVALENT, using {entry}")
+    assert render_markdown(results).startswith(f"## ✅ Equivalent, using `{entry}`\n")
+    assert f"using {entry}" in show(results).inner_text("h1")
+
+
+def test_the_case_view_gives_adapter_strength_and_no_step_for_the_encoder(show):
+    results = broken_step()
+    onnx = results.suites[SUITE].pipelines["onnx"]
+    onnx.adapter_strength, onnx.cases["en_2"].stage, onnx.cases["en_2"].step = 0.0, "encoder", 0
+
+    def figures(pipeline):
+        shown = show(results, address("en_2", pipeline)).locator(".figures").first
+        expect(shown).to_be_visible()
+        names = [name.partition(" of ")[0] for name in shown.locator("dt").all_text_contents()]
+        return dict(zip(names, shown.locator("dd").all_text_contents(), strict=True))
+
+    of_onnx, of_manual = figures("onnx"), figures("manual")
+    assert (of_onnx.get("adapter strength"), of_onnx.get("step")) == ("0.00", None)
+    assert (of_manual.get("adapter strength"), of_manual.get("step")) == (None, "1")
+
+
+@pytest.mark.parametrize("before", [0, 30, 200])
+def test_transcripts_are_shown_around_their_first_difference(before):
+    texts = {name: "word " * before + word + " more" * 200 for name, word in (("native", "cat"), ("onnx", "hat"))}
+    results = broken_step()
+    results.findings[0].message = "\n".join(["it differs", *side_by_side(texts)])
+    for shown in (format_finding(results.findings[0]), render_markdown(results)):
+        assert re.search(r"native  .*cat more.*\.\.\.\n  onnx    .*hat more.*\.\.\.\n", shown)
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "shown"),
+    [
+        ("Call me.", "", ["Call me.", "(no text)"]),
+        ("call me", "call me ", ["'call me'", "'call me '"]),
+        ("caf\u00e9", "cafe\u0301", [r"'caf\xe9'", r"'cafe\u0301'"]),
+        ("ab", "a\u200bb", ["'ab'", r"'a\u200bb'"]),
+        ("one\ntwo", "one", [r"one\ntwo", "one"]),
+    ],
+)
+def test_transcripts_that_differ_never_look_the_same(one, other, shown):
+    assert side_by_side({"a": one, "b": other}) == [f"a  {shown[0]}", f"b  {shown[1]}"]
+
+
+def test_a_space_that_differs_deep_in_long_transcripts_is_shown():
+    lines = side_by_side({"a": "так " * 100 + "ні " * 100, "b": "так " * 100 + " " + "ні " * 100})
+    assert ["так ні" in lines[0], "так  ні" in lines[1]] == [True, True]
 
 
 def test_summary_of_a_run_that_could_not_start():
@@ -265,7 +339,7 @@ def test_markdown_gives_verdict_findings_and_table():
     summary = render_markdown(broken_step())
     assert summary.startswith("## ❌ Not equivalent\n")
     assert "FAILED whisper-tiny / manual / en_2" in summary
-    assert "| `onnx` | FAIL | 2/5 |" in summary
+    assert "| `onnx` | FAIL | 1/4 clips, 1/1 probe | 2.9 | over tolerance |" in summary
 
 
 def test_user_text_stays_text_in_markdown():

@@ -12,6 +12,8 @@ from harness.results import NATIVE, CaseInfo, CaseResult, Choice, Divergence, Re
 
 MAX_BARS = 100
 SMALLEST_PLOTTED_ERROR = 1e-8
+# A fault there has no decoding step, though the logits of the first one show it.
+_BEFORE_DECODING = ("features", "prompt", "encoder")
 
 Fields = dict[str, object]
 Runs = list[str]
@@ -24,7 +26,13 @@ def case_data(results: Results) -> list[Fields]:
 
 def _suite(name: str, suite: SuiteResult) -> Fields:
     ids = dict.fromkeys([*suite.cases, *(case for each in suite.pipelines.values() for case in each.cases)])
-    return {"name": name, "pipelines": list(suite.pipelines), "cases": [_case(case, suite) for case in ids]}
+    strengths = [each.adapter_strength for each in suite.pipelines.values()]
+    return {
+        "name": name,
+        "pipelines": list(suite.pipelines),
+        "adapterStrengths": [None if strength is None else f"{strength:.2f}" for strength in strengths],
+        "cases": [_case(case, suite) for case in ids],
+    }
 
 
 def _case(case: str, suite: SuiteResult) -> Fields:
@@ -67,7 +75,7 @@ def _outcome(result: CaseResult, texts: list[str]) -> Fields:
         transcript=None if result.text is None else texts.index(result.text),
         stop=result.stop,
         stage=result.stage,
-        step=result.step,
+        step=None if result.stage in _BEFORE_DECODING else result.step,
         message=result.message,
         error=None if result.error is None else phrases.magnitude(result.error),
         tolerance=None if result.tolerance is None else phrases.magnitude(result.tolerance),

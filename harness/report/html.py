@@ -13,7 +13,6 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from harness.report import phrases
 from harness.report.case_view import case_data
 from harness.results import PipelineResult, Results, Stage, SuiteResult, WordErrors
-from harness.wording import count
 
 MAX_PLAIN_BYTES = 20_000_000
 """More case data than this is compressed: thousands of failures carry twice as much evidence."""
@@ -91,9 +90,9 @@ def failures_first(results: Results) -> list[tuple[str, SuiteResult]]:
 
 
 def suite_facts(suite: SuiteResult) -> list[str]:
-    probes = sum(case.probe for case in suite.cases.values())
-    cases = count(len(suite.cases), "case") + (f", including {count(probes, 'probe')}" if probes else "")
-    return list(filter(None, [suite.model, cases, "" if suite.complete else "partial run"]))
+    return list(
+        filter(None, [suite.model, ", ".join(phrases.case_counts(suite)), "" if suite.complete else "partial run"])
+    )
 
 
 def pipeline_cards(suite: str, results: Results) -> list[PipelineCard]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from harness.report import phrases
 from harness.report.terminal import format_error, format_finding
 from harness.results import Results, SuiteResult, Verdict
-from harness.wording import count
+from harness.wording import count, printable
 
 MAX_CHARACTERS = 15_000
 """Within GitHub's 65,536 for a comment, even counted as bytes."""
@@ -32,11 +32,12 @@ def render_markdown(results: Results) -> str:
 def _blocks(results: Results) -> Iterator[str]:
     """Most important first, since the end may be cut."""
     partial = " (partial run)" if phrases.is_partial(results) else ""
-    yield f"## {_ICONS[results.verdict]} {phrases.VERDICT_TITLES[results.verdict]}{partial}"
+    using = f", using {_code(stand_ins)}" if (stand_ins := phrases.stand_ins(results)) else ""
+    yield f"## {_ICONS[results.verdict]} {phrases.VERDICT_TITLES[results.verdict]}{partial}{using}"
     if results.verdict == "pass":
         yield phrases.cause(results)
-    if omissions := phrases.not_checked(results):
-        yield f"Not checked:\n\n{_bullets(omissions)}"
+    if entries := phrases.not_checked(results):
+        yield f"Not checked:\n\n{_bullets(entries)}"
     for error in phrases.errors(results):
         yield _fenced(format_error(error))
     for finding in results.findings[:MAX_FINDINGS]:
@@ -52,8 +53,8 @@ def _blocks(results: Results) -> Iterator[str]:
 
 def _table(suite: SuiteResult) -> str:
     # A bar ends a cell even inside a code span, and renderers disagree on how to escape one.
-    rows = [phrases.pipeline_row(_code(name.replace("|", "¦")), each) for name, each in suite.pipelines.items()]
-    alignment = [":--", ":--"] + ["--:"] * (len(phrases.PIPELINE_COLUMNS) - 2)
+    rows = [phrases.pipeline_row(_code(name.replace("|", "¦")), each, suite) for name, each in suite.pipelines.items()]
+    alignment = [":--" if i < phrases.WORD_COLUMNS else "--:" for i in range(len(phrases.PIPELINE_COLUMNS))]
     return "\n".join(f"| {' | '.join(row)} |" for row in [phrases.PIPELINE_COLUMNS, alignment, *rows])
 
 
@@ -62,7 +63,7 @@ def _bullets(items: list[str]) -> str:
 
 
 def _code(text: str) -> str:
-    text = _clipped(phrases.printable(text))
+    text = _clipped(printable(text))
     ticks = _backticks_outnumbering(text)
     return f"{ticks} {text} {ticks}" if "`" in text or not text else f"`{text}`"
 

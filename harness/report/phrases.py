@@ -1,9 +1,10 @@
 """Phrases and number formats that the page, the terminal and the Markdown summary share."""
 
 import json
-import re
+from collections import Counter
 
-from harness.results import NATIVE, Finding, PipelineResult, Results, SuiteResult, Verdict
+from harness.cases.case import is_probe
+from harness.results import NATIVE, CaseInfo, Finding, PipelineResult, Results, SuiteResult, Verdict
 from harness.wording import count
 
 VERDICT_TITLES: dict[Verdict, str] = {
@@ -13,23 +14,9 @@ VERDICT_TITLES: dict[Verdict, str] = {
 }
 VERDICT_MARKS: dict[Verdict, str] = {"pass": "✓", "fail": "✗", "error": "!"}
 ABSENT = "-"
-PIPELINE_COLUMNS = (
-    "pipeline",
-    "verdict",
-    "cases passed",
-    "largest error",
-    "headroom",
-    "WER",
-    "computed/reused",
-)
-
-# Control characters move a terminal's cursor; direction overrides reorder the text around them.
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """One line, with control characters spelled out as escapes."""
-    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+PIPELINE_COLUMNS = ("pipeline", "verdict", "passed", "largest error", "headroom", "WER", "time")
+WORD_COLUMNS = 3
+"""How many of those come before the numbers."""
 
 
 def magnitude(value: float | None) -> str:
@@ -71,14 +58,33 @@ def headroom(ratio: float | None) -> str:
         return ABSENT
     if ratio >= 1000:
         return ">999x"
-    return f"{ratio:.1f}x" if ratio >= 1 else "none"
+    return f"{ratio:.1f}x" if ratio >= 1 else "over tolerance"
 
 
-def cases_passed(pipeline: PipelineResult) -> str:
-    statuses = [case.status for case in pipeline.cases.values()]
-    passed = statuses.count("pass")
-    judged = passed + statuses.count("fail")
-    return f"{passed}/{judged}" if judged else ABSENT
+def case_counts(*suites: SuiteResult) -> list[str]:
+    """Such as `6 clips` and `12 probes`."""
+    kinds = Counter(_noun(info) for suite in suites for info in suite.cases.values())
+    return [count(kinds[noun], noun) for noun in sorted(kinds, key=lambda noun: noun == "probe")]
+
+
+def _noun(case: CaseInfo) -> str:
+    if case.probe:
+        return "probe"
+    if case.source_text is not None:
+        return "text"
+    return "input" if case.seconds is None else "clip"
+
+
+def cases_passed(pipeline: PipelineResult, suite: SuiteResult) -> str:
+    """A case that the pipeline never ran has not passed. A probe that does not apply is not counted."""
+    passed: Counter[str] = Counter()
+    total: Counter[str] = Counter()
+    for case, info in suite.cases.items():
+        status = pipeline.cases[case].status if case in pipeline.cases else None
+        if not (info.probe and status == "not applicable"):
+            total[_noun(info)] += 1
+            passed[_noun(info)] += status == "pass"
+    return ", ".join(f"{passed[noun]:,}/{count(amount, noun)}" for noun, amount in total.items()) or ABSENT
 
 
 def measures(pipeline: PipelineResult) -> str:
@@ -91,16 +97,21 @@ def time_spent(pipeline: PipelineResult) -> str:
     return duration(pipeline.seconds)
 
 
-def pipeline_row(name: str, pipeline: PipelineResult) -> list[str]:
+def cached_share(pipeline: PipelineResult) -> str:
+    total = pipeline.computed + pipeline.reused
+    return f"{100 * pipeline.reused // total}%" if total else ABSENT
+
+
+def pipeline_row(name: str, pipeline: PipelineResult, suite: SuiteResult) -> list[str]:
     """The cells under `PIPELINE_COLUMNS`."""
     return [
         name,
         "pass" if pipeline.verdict == "pass" else pipeline.verdict.upper(),
-        cases_passed(pipeline),
+        cases_passed(pipeline, suite),
         magnitude(pipeline.error),
         headroom(pipeline.headroom),
         percent(pipeline.wer),
-        f"{pipeline.computed}/{pipeline.reused}",
+        time_spent(pipeline),
     ]
 
 
@@ -112,15 +123,18 @@ def other_cases(finding: Finding) -> list[str]:
     return [case for case in finding.cases if case != finding.case]
 
 
-def reach(finding: Finding) -> str | None:
+def also_failing(finding: Finding) -> str | None:
     """How many cases fail this way, besides the one that the message describes."""
-    others = len(other_cases(finding))
-    if not others:
+    if not (others := other_cases(finding)):
         return None
-    verb = "fails" if others == 1 else "fail"
-    if finding.case is None:
-        return f"{count(others, 'case')} {verb} this way"
-    return f"{count(others, 'other case')} {verb} the same way"
+    probes = sum(map(is_probe, others))
+    amounts = {"case": len(others) - probes, "probe": probes}
+    # "Other" goes with the kind that the message describes.
+    described = finding.case and ("probe" if is_probe(finding.case) else "case")
+    parts = [
+        count(amount, f"other {noun}" if noun == described else noun) for noun, amount in amounts.items() if amount
+    ]
+    return f"{' and '.join(parts)} {'fails' if len(others) == 1 else 'fail'} {'the same' if described else 'this'} way"
 
 
 def is_partial(results: Results) -> bool:
@@ -132,23 +146,28 @@ def errors(results: Results) -> list[str]:
     return [results.error, *of_suites] if results.error else of_suites
 
 
-def not_checked(results: Results) -> list[str]:
-    """Each omission once, with the suite and pipelines that it concerns."""
-    several = len(results.suites) > 1
-    return [
-        f"{name}: {omission}" if several else omission
+def stand_ins(results: Results) -> str:
+    """What the verdict was reached with in place of files that are missing. It belongs on the verdict's own line."""
+    return "; ".join(
+        f"{entry} in {name}" if len(results.suites) > 1 else entry
         for name, suite in results.suites.items()
-        for omission in _omissions(suite)
-    ]
+        for entry in suite.stand_ins
+    )
 
 
-def _omissions(suite: SuiteResult) -> list[str]:
-    pipelines: dict[str, list[str]] = {}
-    for name, pipeline in suite.pipelines.items():
-        for omission in pipeline.not_checked:
-            if omission not in suite.not_checked:
-                pipelines.setdefault(omission, []).append(name)
-    return suite.not_checked + [f"{omission} ({', '.join(names)})" for omission, names in pipelines.items()]
+def not_checked(results: Results) -> list[str]:
+    """Each entry once, after the suite and the pipelines that it concerns, where that is not all of them."""
+    lines = []
+    for name, suite in results.suites.items():
+        pipelines_of: dict[str, list[str]] = {entry: [] for entry in suite.not_checked}
+        for pipeline, result in suite.pipelines.items():
+            for entry in result.not_checked:
+                if entry not in suite.not_checked:
+                    pipelines_of.setdefault(entry, []).append(pipeline)
+        for entry, pipelines in pipelines_of.items():
+            scope = " / ".join(filter(None, [name if len(results.suites) > 1 else "", ", ".join(pipelines)]))
+            lines.append(f"{scope}: {entry}" if scope else entry)
+    return lines
 
 
 def cause(results: Results) -> str:
@@ -163,7 +182,7 @@ def cause(results: Results) -> str:
 def _agreement(results: Results) -> str:
     suites = results.suites.values()
     candidates = sum(name != NATIVE for suite in suites for name in suite.pipelines)
-    cases = count(sum(len(suite.cases) for suite in suites), "case")
+    cases = " and ".join(case_counts(*suites)) or "no cases"
     if not candidates:
         return f"Only native ran, and it passed on {cases}."
     return f"{count(candidates, 'pipeline')} passed against native on {cases}."

@@ -3,6 +3,7 @@
 function caseView({ suite, item, column }, neighbours, close) {
   const pipeline = suite.pipelines[column];
   const outcome = item.outcomes[column];
+  const strength = suite.adapterStrengths[column] ?? undefined;
   return html(
     "div.case",
     {},
@@ -11,7 +12,7 @@ function caseView({ suite, item, column }, neighbours, close) {
     item.preview && audioPlayer(item.preview),
     "source" in item && html("div.diff", {}, textLine("source", [item.source])),
     pipelineTabs(suite, item, column),
-    outcome ? outcomeView(item, outcome, pipeline) : html("p.muted", {}, `${pipeline} did not run this case.`),
+    outcome ? outcomeView(item, outcome, pipeline, strength) : html("p.muted", {}, `${pipeline} did not run this case.`),
     item.savedInput && titled("Saved input", html("p", {}, html("code", {}, item.savedInput), " in the report's folder")),
     item.rerun && titled("Run only this case", copyable(item.rerun)),
   );
@@ -38,7 +39,7 @@ function pipelineTabs(suite, item, column) {
   return html("nav.tabs", { "aria-label": "Pipelines" }, tabs);
 }
 
-function outcomeView(item, outcome, pipeline) {
+function outcomeView(item, outcome, pipeline, strength) {
   const transcript = item.transcripts[outcome.transcript];
   return [
     outcome.message && outcomeMessage(outcome),
@@ -47,6 +48,7 @@ function outcomeView(item, outcome, pipeline) {
       step: outcome.step,
       "largest logit error": outcome.error,
       tolerance: outcome.tolerance,
+      "adapter strength of this pipeline (1 is all, 0 none)": strength,
       "word errors": outcome.wordErrors,
       "stopped by": outcome.stop,
     }),
