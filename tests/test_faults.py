@@ -116,3 +116,10 @@ def test_a_tie_is_named_and_can_be_allowed(tmp_path, model, case, head, generate
 
     assert [(found.pipeline, found.tie) for found in findings()] == [("merged", True), ("manual", True)]
     assert findings(allow_ties=True) == []
+
+
+def test_a_fault_in_the_encoder_is_given_no_step(outcomes):
+    [finding] = outcomes["marian-encoder-ignores-mask"].findings
+    assert (finding.stage, finding.step) == ("encoder", None)
+    assert "step 0" not in finding.message
+    assert "its effect on the decoder: logit error" in finding.message

@@ -33,13 +33,18 @@ def _logits_differ(run: CaseRun, step: int) -> Symptom:
     size = "the logits hold NaN or infinity" if math.isinf(error) else f"logit {_size(error, run)}"
     if trace.error > 2 * error:
         size += f", later up to {trace.error:.2g}"
+    # A fault before the decoder has no step of its own. A CTC model's frame does tell where it is.
+    has_step = run.is_single_pass or stage not in ("features", "encoder")
+    place = place if has_step else "its effect on the decoder"
     details = [f"{place}: {size}; encoder and prefill agree" if stage == "step" else f"{place}: {size}"]
     if pattern := trace.windows[index].pattern:
         details.append(pattern)
-    if (flip := trace.divergence) and flip.step != step:
-        details.append(f"the tokens part at {run.place_of(flip)}")
+    if (flip := trace.divergence) and (flip.step != step or not has_step):
+        details.append(f"the tokens diverge at {run.place_of(flip)}")
     headline = f"{HEADLINES[stage]} differs from native"
-    return Symptom(stage, headline, details, step, run.locator.advice(stage, trace), is_numeric=True)
+    return Symptom(
+        stage, headline, details, step if has_step else None, run.locator.advice(stage, trace), is_numeric=True
+    )
 
 
 def _size(error: float, run: CaseRun) -> str:
