@@ -8,8 +8,7 @@ import soxr
 from numpy.typing import NDArray
 
 from harness.cases.case import Case
-from harness.cases.decoders import BadAudioError, open_audio
-from harness.cases.files import MAX_CLIP_SECONDS
+from harness.cases.files import MAX_CLIP_SECONDS, BadAudioError
 from harness.errors import CannotCheckError
 
 # Manifests round their times, and MP3 decoders disagree on the padding.
@@ -31,6 +30,9 @@ def inspect_audio(case: Case) -> float:
 
 
 def _decode(case: Case) -> tuple[NDArray[np.float32], int]:
+    # Imported here, so that a run that is wholly cached does not load FFmpeg.
+    from harness.cases.decoders import open_audio
+
     assert case.path is not None
     try:
         with open_audio(case.path) as audio:

@@ -19,6 +19,7 @@ import soundfile
 from av.container import InputContainer
 from numpy.typing import NDArray
 
+from harness.cases.files import BadAudioError
 from harness.files import is_lfs_pointer
 
 Samples = NDArray[np.float32]
@@ -35,10 +36,6 @@ _STREAMED_SIZE = 0x7FFF0000
 _LONGEST_OGG_PAGE = 65_307
 _LONGEST_VORBIS_PAGE_FRAMES = 255 * 4096
 _MP3_LEAD_IN_SECONDS = 3
-
-
-class BadAudioError(Exception):
-    """The cause and the remedy, worded to follow the file's name."""
 
 
 @dataclass(frozen=True)

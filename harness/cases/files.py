@@ -24,6 +24,10 @@ _VIDEO_SUFFIXES = {
 }  # fmt: skip
 
 
+class BadAudioError(Exception):
+    """The cause and the remedy, worded to follow the file's name."""
+
+
 def is_clip(path: Path) -> bool:
     return path.suffix.lower() in _AUDIO_SUFFIXES or is_video(path) or kind_of(path) == "feed"
 
