@@ -1,5 +1,8 @@
 """Small linear sketches of weights, because two large models do not fit in memory together."""
 
+from dataclasses import dataclass
+from functools import cache
+
 import numpy as np
 import torch
 
@@ -25,3 +28,89 @@ def differing_rows(actual: Array, expected: Array, precision: Precision) -> Arra
     # The smallest values lose more than their share in fp16.
     allowed = ROUNDING.get(precision, _QUANTISING) * size + (1e-9 if precision == "fp32" else 1e-7)
     return np.flatnonzero((absolute_error(actual, expected) > allowed).any(axis=0))
+
+
+# With so many, a row's distance is known to within half, even for the unluckiest of a million rows.
+_PROJECTIONS = 64
+# Rounding in steps of 1 leaves a root mean square error of 1 / sqrt(12). Twice that is allowed.
+_PER_STEP = 2 / 12**0.5
+# The coarsest usual steps, as a share of the largest value: 7 bits (`reduce_range`) over a table, 4 over a row.
+_INT8_STEP = 1 / 63
+_INT4_STEP = 1 / 7
+# However coarse the steps, a row that is off by more than this share of its size is lost.
+_MOST_OF_A_ROW = 0.75
+_SUSPECTS = 128
+
+
+@cache
+def directions(width: int) -> Array:
+    """What a table's rows are projected on, one in each row. Narrow rows are kept whole."""
+    if width <= _PROJECTIONS:
+        return np.eye(width, dtype=np.float32)
+    return np.random.default_rng(width).choice(np.array([-1, 1], np.float32), (_PROJECTIONS, width))
+
+
+def projected(rows: Array) -> Array:
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.asarray(rows @ directions(rows.shape[1]).T)
+
+
+def _dots(one: Array, other: Array) -> Array:
+    dots: Array = np.einsum("ij,ij->i", one, other)
+    return dots
+
+
+@dataclass(frozen=True)
+class TableSketch:
+    """Enough of the reference's table to tell each wrong row from a rounded one."""
+
+    projections: Array
+    peaks: Array
+    """The largest magnitude in each row, which sets the step of a quantiser."""
+    width: int
+
+    def __len__(self) -> int:
+        return len(self.peaks)
+
+    def sizes(self, projections: Array) -> Array:
+        """The root mean square of the rows that have these projections."""
+        sizes: Array = np.sqrt(_dots(projections, projections) / np.square(directions(self.width)).sum())
+        return sizes
+
+    def tolerances(self, precision: Precision) -> Array:
+        sizes = self.sizes(self.projections)
+        usual = np.maximum(sizes, np.median(sizes))
+        if precision in ROUNDING:
+            return np.asarray(ROUNDING[precision] * usual + (1e-9 if precision == "fp32" else 1e-7))
+        int8 = np.minimum(_PER_STEP * _INT8_STEP * self.peaks.max(), _MOST_OF_A_ROW * usual)
+        int4 = np.minimum(_PER_STEP * _INT4_STEP * self.peaks, _MOST_OF_A_ROW * sizes)
+        # An int4 export often keeps its tables in int8.
+        return np.asarray(int8 if precision == "int8" else np.maximum(int4, int8))
+
+    def wrong_rows(self, actual: Array, precision: Precision, scale: float = 1.0) -> Array:
+        """`actual` holds the projections of the candidate's rows, which may be fewer."""
+        with np.errstate(all="ignore"):
+            actual = actual if scale == 1 else actual / np.float32(scale)
+            errors = self.sizes(actual - self.projections[: len(actual)])
+            shares = errors / self.tolerances(precision)[: len(actual)]
+        wrong = np.flatnonzero(~((shares <= 1) | (errors == 0)))
+        if precision != "int4":
+            return wrong
+        # Two tokens' rows can be closer than 4-bit rounding may move one, so the tolerance alone can miss a swap.
+        suspects = np.flatnonzero((shares <= 1) & (errors > self.tolerances("int8")[: len(actual)]))
+        suspects = suspects[np.argsort(-shares[suspects])[:_SUSPECTS]]
+        return np.union1d(wrong, suspects[self._to_nearest(actual[suspects]) < errors[suspects] / 2])
+
+    def _to_nearest(self, rows: Array) -> Array:
+        """The distance of each from the reference's row that is most like it."""
+        scores = rows @ self.projections.T
+        scores -= _dots(self.projections, self.projections) / 2
+        return self.sizes(rows - self.projections[scores.argmax(axis=1)])
+
+    def common_scale(self, actual: Array) -> float:
+        """The factor between a typical row and the reference's."""
+        expected = self.projections[: len(actual)]
+        with np.errstate(all="ignore"):
+            ratios = _dots(actual, expected) / _dots(expected, expected)
+        ratios = ratios[np.isfinite(ratios) & (ratios != 0)]
+        return float(np.quantile(ratios, 0.5, method="lower")) if len(ratios) else 1.0
