@@ -89,6 +89,7 @@ class _Difference:
     kind: Kind
     what: str
     details: str
+    is_rounding: bool = False
 
 
 def compare_tables(
@@ -114,11 +115,14 @@ def compare_tables(
 def _report(profile: CandidateProfile, files: dict[_Difference, dict[str, None]], family: Family) -> None:
     # A head that is tied to a wrong table is wrong for the same cause.
     tied = {difference.details for difference in files if difference.stage == "embed"}
+    # So are all the tables that were rounded, which therefore share the first one's stage.
+    rounded = sorted((difference.stage for difference in files if difference.is_rounding), key=get_args(Stage).index)
     for difference, labels in files.items():
+        stage = rounded[0] if difference.is_rounding else difference.stage
         if difference.kind != "output head" or difference.details not in tied:
             text = f"the {difference.kind} of {names(list(labels), 4)} {difference.what}\n{difference.details}"
-            earlier = profile.differences.get(difference.stage)
-            profile.differences[difference.stage] = f"{earlier}\n{text}" if earlier else text
+            earlier = profile.differences.get(stage)
+            profile.differences[stage] = f"{earlier}\n{text}" if earlier else text
             if difference.side == "encoder" and difference.stage == "embed":
                 # A clip that reads such a row fails at the encoder, which comes first in the report.
                 profile.hints.setdefault("encoder", []).append(f"The {text.splitlines()[0].removeprefix('the ')}.")
@@ -168,7 +172,9 @@ class _Comparison:
                 advice = "They are all zero. Export it again from the trained model."
             else:
                 advice = "Export it again from the trained model, with its adapter merged."
-            yield _Difference(stage, self._side, self._kind, what, f"{self._listed(self._wrong)}\n{advice}")
+            yield _Difference(
+                stage, self._side, self._kind, what, f"{self._listed(self._wrong)}\n{advice}", bool(rounding)
+            )
         # An export may leave out the rows past the vocabulary, which are never looked up.
         known = max(self._vocabulary()) + 1 if len(self._actual) < total else total
         if absent := self._in_use(list(range(len(self._actual), min(known, total)))):
