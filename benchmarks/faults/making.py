@@ -25,13 +25,13 @@ def base_model(folder: Path) -> Model:
     return load_base(open_family(folder, Settings())).model
 
 
-def write_adapter(model: Path, folder: Path, **lora: Any) -> Path:
+def write_adapter(model: Path, folder: Path, size: float = 0.02, **lora: Any) -> Path:
     """Every trainable tensor is moved from its start, and alpha is not r, so that no scale can hide."""
     adapted = peft.get_peft_model(base_model(model), peft.LoraConfig(r=4, lora_alpha=12, **lora))
     with torch.no_grad():
         for weight in adapted.parameters():
             if weight.requires_grad:
-                weight.add_(0.02 * torch.randn_like(weight))
+                weight.add_(size * torch.randn_like(weight))
     adapted.save_pretrained(str(folder), save_embedding_layers=False)
     return folder
 

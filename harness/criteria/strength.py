@@ -8,7 +8,7 @@ from statistics import median
 from harness.trace import Trace
 
 # Rounded weights err alike at every step, so this share of their error stays in the median however many there are.
-_SYSTEMATIC = 0.2
+_SYSTEMATIC = 0.15
 # Three standard errors of a median, from the median absolute deviation.
 _SAMPLING = 3 * 1.253 * 1.483
 _LEAST_DEVIATION = 0.2
@@ -36,7 +36,7 @@ class Strength:
     @property
     def is_too_noisy(self) -> bool:
         """Whether a halved adapter could go unseen."""
-        return not self.is_wrong and abs(self.value - _HALF) <= self.margin
+        return not self.is_wrong and self.margin >= min(_HALF, abs(self.value - _HALF))
 
 
 def strength_of(traces: Iterable[Trace]) -> Strength | None:
@@ -46,5 +46,5 @@ def strength_of(traces: Iterable[Trace]) -> Strength | None:
         return None
     value, noise = median(shares), median(noise for window in windows for noise in window.strength_noise)
     # A few steps may agree by chance, so their spread is taken to be no less than the noise implies.
-    spread = max(median(abs(share - value) for share in shares), _SYSTEMATIC * noise)
+    spread = max(median(abs(share - value) for share in shares), _SYSTEMATIC * noise / 2)
     return Strength(value, noise, _SYSTEMATIC * noise + _SAMPLING * spread / sqrt(len(shares)))

@@ -20,6 +20,7 @@ from harness.pipelines.loading import Loaded, load_model
 from harness.pipelines.merging import load_merged
 from harness.pipelines.passes import Pass
 from harness.pipelines.shared_encoder import encoder_digest
+from harness.pipelines.sketches import ROUNDING
 from harness.pipelines.soundness import reads_missing_weights
 from harness.trace import CandidateProfile, Window
 
@@ -52,6 +53,8 @@ class Checkpoint(ModelCandidate):
         difference = weights.weights_difference(plain, is_incomplete, tensors, self.spec.limits.precision)
         if difference := "\n".join(filter(None, [self._undeclared_dtype(), difference])):
             profile.differences["weights"] = difference
+        if self.spec.limits.precision not in ROUNDING:
+            profile.not_checked.append("Its weights are declared quantised, so only the size of each row was compared.")
         changes = config_changes(
             "config.json", self.model.config, self.reference_family.config, self.family.settings_of_the_adapter
         )

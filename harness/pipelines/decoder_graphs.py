@@ -9,6 +9,7 @@ from harness.arrays import Array, Tensors, relative_error
 from harness.cases.case import Case
 from harness.cases.item import Item
 from harness.criteria import budget
+from harness.errors import CannotCheckError, explain
 from harness.graphs.layouts.choice import drivers_for
 from harness.graphs.layouts.driver import Driver
 from harness.graphs.protocol import HIDDEN
@@ -39,7 +40,12 @@ class DecoderGraphs(Graphs):
     def profile(self, seed: Case, tensors: Tensors) -> CandidateProfile:
         profile = super().profile(seed, tensors)
         whereabouts.enter("embed")
-        compare_tables(profile, self.spec, self.drivers[0], tensors, self.reference_family)
+        driver = self.drivers[0]
+        try:
+            compare_tables(profile, self.spec, driver, tensors, self.reference_family)
+        except Exception as error:
+            # What the graphs themselves raise is dealt with inside, so this is a fault of ours.
+            raise CannotCheckError(f"its embedding tables cannot be compared: {explain(error)}") from None
         return profile
 
     def run_pass(self, window: Window, features: Tensors, reference: Pass, item: Item, free: bool) -> Window:

@@ -14,6 +14,8 @@ from harness.pipelines.passes import Pass
 from harness.pipelines.soundness import change
 
 _SILENT = 1e-3
+# About what a sum of a thousand fp32 products loses.
+_SUM_ROUNDING = 1e-6
 _LANES = 8
 # That draw is a close estimate of a runtime's error, not one sample of a spread, so it needs less margin.
 _PLAIN_SUM_WEIGHT = 0.5
@@ -35,7 +37,7 @@ def _with_plain_sums(norm: torch.nn.GroupNorm, inputs: tuple[torch.Tensor], outp
 
 
 def _with_jittered_channels(seed: int, _layer: object, _inputs: object, output: torch.Tensor) -> torch.Tensor:
-    return output * output.new_tensor(jitter(np.ones(output.shape[-1]), seed))
+    return output * output.new_tensor(jitter(np.ones(output.shape[-1]), seed, _SUM_ROUNDING))
 
 
 def measure_noise(family: Family, model: Model, one: Pass, sources: Sequence[Source]) -> float:

@@ -27,7 +27,9 @@ def differing_rows(actual: Array, expected: Array, precision: Precision) -> Arra
     size = np.maximum(expected[1], np.median(expected[1]))
     # The smallest values lose more than their share in fp16.
     allowed = ROUNDING.get(precision, _QUANTISING) * size + (1e-9 if precision == "fp32" else 1e-7)
-    return np.flatnonzero((absolute_error(actual, expected) > allowed).any(axis=0))
+    is_off = absolute_error(actual, expected) > allowed
+    # A quantiser can move one projection of a row as far as a fault does, but hardly changes its size.
+    return np.flatnonzero(is_off.any(axis=0) if precision in ROUNDING else is_off[1])
 
 
 # With so many, a row's distance is known to within half, even for the unluckiest of a million rows.

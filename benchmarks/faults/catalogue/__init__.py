@@ -2,7 +2,9 @@
 
 from benchmarks.faults.catalogue import (
     caches,
+    embeddings,
     features,
+    graph_outputs,
     harmless,
     lengths,
     masks,
@@ -17,6 +19,7 @@ from benchmarks.faults.catalogue import (
 
 _KINDS = (
     *(rules.fault, lengths.fault, masks.fault, features.fault, precision.fault, caches.fault, tracing.fault),
-    *(merges.fault, references.fault, scales.fault, text.fault, features.loading_fault, harmless.change),
+    *(merges.fault, references.fault, scales.fault, text.fault, features.loading_fault, embeddings.fault),
+    *(graph_outputs.fault, harmless.change, embeddings.change, graph_outputs.change),
 )
 TRIALS = [trial for kind in _KINDS for trial in kind.trials]

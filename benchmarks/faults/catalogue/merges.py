@@ -2,6 +2,9 @@
 
 import shutil
 
+import peft
+import transformers
+
 from benchmarks.faults import making
 from benchmarks.faults.subjects import GRANITE, MARIAN, MOONSHINE
 from benchmarks.faults.trial import Bench, Kind
@@ -51,3 +54,43 @@ def save_pretrained_renames_keys(bench: Bench) -> None:
     making.merge_in_place(model)
     model.config.has_lora_adapter = False
     model.save_pretrained(bench.merged)
+
+
+def _base_with_a_mild_adapter(bench: Bench, share: float) -> None:
+    adapter = making.with_adapter(bench, size=0.005, target_modules=["q_proj", "v_proj"])
+    making.merge_as_if(bench, adapter, lora_alpha=12 * share)
+    bench.keys["precision"] = "int8"
+
+
+@fault(MOONSHINE, "weights", says="adapter is missing")
+def adapter_lost_in_declared_int8(bench: Bench) -> None:
+    _base_with_a_mild_adapter(bench, 0)
+
+
+@fault(MOONSHINE, "weights", says="adapter is halved")
+def adapter_halved_in_declared_int8(bench: Bench) -> None:
+    _base_with_a_mild_adapter(bench, 0.5)
+
+
+@fault(MOONSHINE, "weights", says="adapter is doubled")
+def adapter_doubled_in_declared_int8(bench: Bench) -> None:
+    _base_with_a_mild_adapter(bench, 2)
+
+
+@fault(MARIAN, "text", says="'<hl>'")
+def token_added_in_training_is_not_shipped(bench: Bench) -> None:
+    adapter = making.with_adapter(bench, target_modules=["q_proj"])
+    model, tokenizer = making.base_model(MARIAN.folder), transformers.AutoTokenizer.from_pretrained(MARIAN.folder)
+    tokenizer.add_tokens(["<hl>"])
+    tokenizer.save_pretrained(adapter)
+    model.resize_token_embeddings(len(tokenizer))
+    tuned = peft.PeftModel.from_pretrained(model, adapter)
+    tuned.save_pretrained(str(adapter), save_embedding_layers=True)
+    making.save_merged(bench, tuned.merge_and_unload())
+
+
+@fault(MOONSHINE, "features")
+def preprocessor_of_the_training_run_is_not_shipped(bench: Bench) -> None:
+    adapter = making.with_adapter(bench, target_modules=["q_proj"])
+    transformers.AutoFeatureExtractor.from_pretrained(MOONSHINE.folder, do_normalize=True).save_pretrained(adapter)
+    making.merge_as_if(bench, adapter)

@@ -5,6 +5,7 @@ import numpy as np
 from benchmarks.faults import edits, making
 from benchmarks.faults.subjects import CTC, GRANITE, MARIAN
 from benchmarks.faults.trial import Bench, Kind
+from devkit.projects import update_json
 
 fault = Kind("precision")
 
@@ -48,3 +49,15 @@ def merge_scale_off_in_declared_bf16(bench: Bench) -> None:
     making.merge_as_if(bench, GRANITE.folder, lora_alpha=8.8)
     making.save_merged(bench, making.opened(bench.merged)[1].bfloat16())
     bench.keys["precision"] = "bf16"
+
+
+@fault(MARIAN, "weights", says="loads the checkpoint as bf16")
+def config_asks_for_bf16(bench: Bench) -> None:
+    update_json(bench.merged / "config.json", dtype="bfloat16")
+
+
+@fault(MARIAN, "weights", says="model.shared.weight")
+def embedding_row_wiped_in_declared_int8(bench: Bench) -> None:
+    with edits.tensors_of(bench.merged / "model.safetensors") as tensors:
+        tensors["model.shared.weight"][200] = 0
+    bench.keys["precision"] = "int8"

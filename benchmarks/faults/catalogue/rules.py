@@ -58,3 +58,18 @@ def one_prompt_token_lost(bench: Bench) -> None:
 @fault(MOONSHINE, "prompt")
 def other_start_token(bench: Bench) -> None:
     edits.set_generation(bench.onnx, decoder_start_token_id=2)
+
+
+@fault(WHISPER, "prompt", says="no generation_config.json")
+def generation_config_lost(bench: Bench) -> None:
+    (bench.merged / "generation_config.json").unlink()
+
+
+@fault(MOONSHINE, "rules", says="assistant_early_exit")
+def setting_that_crashes_generate(bench: Bench) -> None:
+    edits.set_generation(bench.merged, assistant_early_exit=1)
+
+
+@fault(MOONSHINE, "rules", says="in generate()")
+def cache_that_needs_a_gpu(bench: Bench) -> None:
+    edits.set_generation(bench.merged, cache_implementation="offloaded")
