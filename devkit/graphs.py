@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from harness.graphs.signature import walk
+from harness.graphs.onnx_files import walk
 
 
 @contextmanager

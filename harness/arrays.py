@@ -61,3 +61,14 @@ def rounded_to(values: Array) -> str | None:
     """The 16-bit type that these float32 values have been through."""
     low_bits = int(np.bitwise_or.reduce(np.ascontiguousarray(values).view(np.uint32), axis=None))
     return "bf16" if not low_bits & 0xFFFF else "fp16" if not low_bits & 0x1FFF else None
+
+
+def largest_error(one: Array, other: Array) -> float:
+    return float(absolute_error(one, other).max())
+
+
+def step_kl(actual: Array, expected: Array) -> list[float]:
+    with np.errstate(invalid="ignore"):
+        truth = log_softmax(expected)
+        kl = np.nansum(np.exp(truth) * (truth - log_softmax(actual)), axis=-1).max(axis=0)
+    return list(np.maximum(kl, 0).tolist())

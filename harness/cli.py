@@ -11,19 +11,20 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from harness.config import CONFIG_NAME, Config, config_from_flags, load_config
-from harness.engine.cache import Cache, default_root
-from harness.engine.gate import Checked, check_suite
-from harness.engine.options import WHOLE, Options, Selection
-from harness.engine.publish import Run
-from harness.engine.recording import record_goldens
-from harness.engine.release import export_suite
-from harness.engine.scaffold import add_suite
 from harness.errors import CannotCheckError, explain
-from harness.flags import add_suite_flags, as_flags, suite_table
+from harness.execution.cache import Cache, default_root
+from harness.export import export_suite
+from harness.gate import check_suite
+from harness.goldens import record_goldens
+from harness.init import add_suite
+from harness.judge.suite import Checked
 from harness.progress import ProgressDisplay
+from harness.publish import Run
 from harness.report.terminal import format_error, format_finding
 from harness.results import Results
+from harness.suite.config import CONFIG_NAME, Config, config_from_flags, load_config
+from harness.suite.flags import add_suite_flags, as_flags, suite_table
+from harness.suite.options import WHOLE, Options, Selection
 from harness.switches import SWITCHES
 from harness.wording import count, nearest
 

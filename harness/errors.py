@@ -17,7 +17,11 @@ class TooLongError(CannotCheckError):
     """An input is longer than the model has positions for."""
 
 
-class ShapeError(Exception):
+class CandidateError(Exception):
+    """A candidate failed, and the message says all that there is to say."""
+
+
+class ShapeError(CandidateError):
     """Tensors cannot be compared or loaded, as their shapes differ."""
 
 

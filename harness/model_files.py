@@ -1,9 +1,9 @@
 """Which of a model's folders holds its config, tokenizer and preprocessor. Imports no torch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from harness.errors import CannotCheckError
 from harness.files import read_json
@@ -95,3 +95,41 @@ def files_to_ship(model: Path, adapter: Path | None) -> list[Path]:
     files = [file for file in config_files(model) if not (adapter and file.name in replaced)]
     files += [file for file in config_files(adapter) if file.name in replaced] if adapter else []
     return [file for file in files if not (file.name.startswith("adapter_") or file.name.endswith(".index.json"))]
+
+
+@dataclass(frozen=True)
+class ExportConfig:
+    rules: dict[str, Any] = field(default_factory=dict)
+    """Generation settings, under transformers' names."""
+    prompt_ids: tuple[list[int], list[int]] | None = None
+    """The ids before and after the audio."""
+    vocabularies: dict[str, dict[int, str]] = field(default_factory=dict)
+    """Token tables that are read in place of the tokenizer, by file name."""
+    normalises_waveform: bool = False
+
+
+@dataclass(frozen=True)
+class OwnFiles:
+    files: ModelFiles = field(default_factory=ModelFiles)
+    """What it lacks of these is borrowed from the reference."""
+    turns: dict[str, str] = field(default_factory=dict)
+    """The `system` and `prompt` texts that the folder was exported with."""
+    export_config: ExportConfig = field(default_factory=ExportConfig)
+
+
+_VOLATILE = {
+    *("_name_or_path", "transformers_version", "dtype", "use_cache", "architectures"),
+    # Some versions move these to the generation config, where they are compared.
+    *("suppress_tokens", "begin_suppress_tokens", "forced_decoder_ids", "max_length"),
+}
+
+
+def flattened(table: dict[str, Any], ignored: Collection[str] = (), prefix: str = "") -> dict[str, object]:
+    """Without what changes when a model is merely saved again."""
+    flat: dict[str, object] = {}
+    for key, value in table.items():
+        if key not in _VOLATILE and key not in ignored:
+            flat |= (
+                flattened(value, ignored, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+            )
+    return flat

@@ -1,13 +1,20 @@
 """The schema of `results.json`: all that a report or `equiv accept` needs to know about a run."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 Verdict = Literal["pass", "fail", "error"]
 Stage = Literal[
     "reference", "weights", "features", "prompt", "encoder", "embed", "prefill", "step",
     "rules", "text", "golden", "wer", "graph",
+]  # fmt: skip
+Code = Literal[
+    "weights-missing", "adapter-not-loaded", "adapter-idle", "input-ignored", "not-repeatable", "noisy-reference",
+    "weights-differ", "adapter-strength", "table-differs", "tokenizer-differs", "prompt-differs", "rules-differ",
+    "crash", "hang", "shape-differs", "not-finite", "logits-differ", "output-differs",
+    "language-differs", "tokens-differ", "text-differs", "tie", "over-budget", "cache-miswired", "derailed",
+    "golden-missing", "golden-differs", "case-removed", "wer-regression", "wer-increase", "wer-limit", "unknown",
 ]  # fmt: skip
 Status = Literal["pass", "fail", "not applicable"]
 Normaliser = Literal["basic", "whisper-english"]
@@ -18,6 +25,7 @@ NATIVE = "native"
 class Finding(BaseModel):
     """One cause that fails the gate, however many cases it breaks."""
 
+    code: Code = "unknown"
     suite: str = ""
     pipeline: str
     case: str | None = None
@@ -34,6 +42,14 @@ class Finding(BaseModel):
     tie: bool = False
     in_files: bool = False
     """Whether comparing the candidate's files shows it, without any case."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_code(cls, stored: Any) -> Any:
+        """Results of 0.1.1 have no codes, and `equiv accept` must know a regression among them."""
+        if isinstance(stored, dict) and "code" not in stored and str(stored.get("message")).startswith("WER has risen"):
+            return stored | {"code": "wer-regression"}
+        return stored
 
 
 class WordErrors(BaseModel):
@@ -187,7 +203,7 @@ class SuiteResult(BaseModel):
     """Role (`model`, `adapter`, a pipeline's name) to file name to SHA-256."""
     cases: dict[str, CaseInfo] = {}
     pipelines: dict[str, PipelineResult] = {}
-    """In the order of the ladder, `native` first."""
+    """In the order in which they run, `native` first."""
     golden: Golden | None = None
     """What recording this run would write. None for a partial run."""
 

@@ -5,18 +5,17 @@ from pathlib import Path
 import numpy as np
 
 from harness.arrays import Array, Source
-from harness.cases.audio import load_audio
-from harness.cases.case import Case
-from harness.cases.item import windows
+from harness.clips.audio import load_audio
+from harness.clips.case import Case
+from harness.clips.probes import windows
 from harness.errors import CannotCheckError
-from harness.families import open_family
 from harness.files import read_json
 from harness.graphs.discovery import find_graphs
-from harness.graphs.layouts.choice import drivers_for, frames_for
-from harness.graphs.signature import read_signature
-from harness.pipelines.assembly import open_ports
-from harness.pipelines.session import Session
-from harness.specs import CPU, EXPORT_SETTINGS, CandidateSpec, Settings
+from harness.graphs.onnx_files import read_signature
+from harness.runtimes.graphs.runtime import Graphs
+from harness.runtimes.offers import Host
+from harness.specs import CPU, EXPORT_SETTINGS, CaseNeeds, GraphsSpec, ReferenceSpec, Settings
+from harness.trace import ReferenceProfile
 
 
 class ExportedModel:
@@ -26,9 +25,10 @@ class ExportedModel:
         files = find_graphs(Path(folder), None)
         home = files[0].parent
         told = read_json(home / EXPORT_SETTINGS) if (home / EXPORT_SETTINGS).exists() else {}
-        self._family = open_family(home, Settings(**told))
-        spec = CandidateSpec("", "graphs", "", home, graph_files=tuple(map(read_signature, files)), providers=providers)
-        self._ports = open_ports(spec, threads=0, torch_graphs={})
+        spec = GraphsSpec(name="", graph_files=tuple(map(read_signature, files)), providers=providers)
+        reference = ReferenceSpec(home, None, Settings(**told), CaseNeeds("", "", {}))
+        host = Host(spec, reference, ReferenceProfile(), threads=0)
+        self._family, self._graphs = host.family, Graphs(spec, host)
 
     def transcribe(self, audio: str | Path | Array, language: str | None = None) -> str:
         """`audio` is a file, or mono float samples at the model's rate."""
@@ -51,10 +51,6 @@ class ExportedModel:
     def _decode(self, source: Source, language: str | None) -> str:
         family = self._family.for_case(Case("", self._family.takes, "", language=language))
         features = family.features([source])
-        if family.is_single_pass:
-            path = frames_for(self._ports).scores(features)[0].argmax(-1).tolist()
-        else:
-            driver = drivers_for(self._ports, family.anatomy())[0]
-            session = Session(driver, family, features, driver.encode(features))
-            path = session.decode(family.prompt(session.after)).path
-        return family.text(family.tokens(path))
+        session = self._graphs.start(family, features, None)[0]
+        prompt = family.prompt(lambda ids: session.logits(ids, [0])[0, -1])
+        return family.text(family.decoding.tokens(family.decoding.decode(session, features, prompt).path))

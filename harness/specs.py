@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from harness.results import Stage
 
 Precision = Literal["fp32", "fp16", "bf16", "int8", "int4"]
 GraphRole = Literal["encoder", "embed", "decoder", "decoder_with_past"]
-CandidateKind = Literal["checkpoint", "graphs", "outside", "rewrite"]
 
 CPU = "CPUExecutionProvider"
 
@@ -52,7 +51,7 @@ class GraphFile:
 
 
 @dataclass(frozen=True)
-class Demands:
+class CaseNeeds:
     """What a suite's cases ask of its model."""
 
     kind: str
@@ -67,7 +66,7 @@ class ReferenceSpec:
     model: Path
     adapter: Path | None
     settings: Settings
-    demands: Demands
+    needs: CaseNeeds
     graph: GraphFile | None = None
     """Set when the reference is itself an ONNX graph."""
     language_in_weights: bool = False
@@ -86,52 +85,106 @@ class Limits:
     def is_reduced(self) -> bool:
         return self.precision != "fp32"
 
-    @property
-    def measures_tolerance(self) -> bool:
-        return not (self.is_reduced or self.tolerance)
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CandidateSpec:
+    """A pipeline to check. As it is, a folder that the module `runtime` of `harness.runtimes` opens."""
+
     name: str
-    kind: CandidateKind
-    description: str
-    root: Path
+    runtime: str
+    description: str = ""
+    root: Path = Path()
     limits: Limits = Limits()
+    timeout: float | None = None
     folder: Path | None = None
     """The user's folder, whose configs and tokenizer are part of the candidate."""
-    checkpoint: Path | None = None
-    """The weights of a checkpoint, or of torch graphs."""
-    graph_files: tuple[GraphFile, ...] = ()
-    builds_merge: bool = False
-    builds_export: bool = False
-    """Whether we have to make that artefact first, because the user gave none."""
     derived_from: tuple[str, ...] = ()
-    providers: tuple[str, ...] = (CPU,)
-    user_graphs: dict[GraphRole, list[str]] = field(default_factory=dict)
-    python: str | None = None
-    command: tuple[str, ...] = ()
-    timeout: float | None = None
-    stand_ins: tuple[str, ...] = ()
-    """The plain graphs that run where the variant has none."""
+
+    gives_logits: ClassVar[bool] = True
+    """False if that is known before it is opened, which spares it the recordings and the probes."""
 
     @property
     def config_folders(self) -> list[Path]:
-        """Where its configs may be, nearest first. transformers.js keeps them above its `onnx` folder."""
+        """Where its configs may be, nearest first."""
+        return [self.folder] if self.folder else []
+
+    @property
+    def first_stage(self) -> Stage:
+        """What a fault is put down to while none of the candidate has run."""
+        return "encoder"
+
+    @property
+    def runs_user_code(self) -> bool:
+        return False
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """What decides its results, besides its files."""
+        return self.runtime, self.limits.precision
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExternalSpec(CandidateSpec):
+    runtime: str = "external"
+    python: str | None = None
+    command: tuple[str, ...] = ()
+
+    gives_logits = False
+    first_stage: ClassVar[Stage] = "text"
+    runs_user_code: ClassVar[bool] = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchSpec(CandidateSpec):
+    checkpoint: Path | None = None
+    builds_merge: bool = False
+    """Whether we have to merge it first, because the user gave no checkpoint."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointSpec(TorchSpec):
+    runtime: str = "checkpoint"
+
+    first_stage: ClassVar[Stage] = "weights"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphsSpec(TorchSpec):
+    """ONNX files, the torch graphs of a checkpoint, the user's own back ends, or a mix."""
+
+    runtime: str = "graphs"
+    graph_files: tuple[GraphFile, ...] = ()
+    builds_export: bool = False
+    providers: tuple[str, ...] = (CPU,)
+    user_graphs: dict[GraphRole, list[str]] = field(default_factory=dict)
+
+    @property
+    def config_folders(self) -> list[Path]:
         if not self.folder:
             return []
         graphs = {file.path.parent for file in self.graph_files} - {self.folder}
+        # transformers.js keeps its configs above its `onnx` folder.
         is_subfolder = self.folder.name == "onnx" and not (self.folder / "config.json").exists()
         above = [self.folder.parent] if is_subfolder and (self.folder.parent / "config.json").exists() else []
         return [*sorted(graphs), self.folder, *above]
 
     @property
     def first_stage(self) -> Stage:
-        """What a fault is put down to while none of the candidate has run."""
-        stages: dict[CandidateKind, Stage] = {"outside": "text", "rewrite": "graph", "checkpoint": "weights"}
-        replaces_decoder = self.user_graphs and "encoder" not in self.user_graphs
-        return stages.get(self.kind) or ("prefill" if replaces_decoder else "encoder")
+        return "prefill" if self.user_graphs and "encoder" not in self.user_graphs else "encoder"
 
     @property
     def runs_user_code(self) -> bool:
-        return self.kind == "outside" or bool(self.user_graphs)
+        return bool(self.user_graphs)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return *super().identity, self.builds_export, self.providers
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewriteSpec(GraphsSpec):
+    """One graph, to be held against the graph that it was made from."""
+
+    runtime: str = "rewrite"
+
+    first_stage: ClassVar[Stage] = "graph"

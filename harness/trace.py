@@ -1,13 +1,12 @@
 """What running leaves for judging: tokens, text and per-step summaries, but no tensors."""
 
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, JsonValue
 
-from harness import whereabouts
-from harness.errors import ShapeError, describe
-from harness.results import Divergence, Stage
+from harness.crashes import Crash
+from harness.results import Code, Divergence, Stage
 
 Stop = Literal["eos", "length", "end"]
 Tie = tuple[int, int | None]
@@ -67,27 +66,6 @@ class Window(Record):
     """The decoders that ran, the one for the first call first."""
     outputs: list[str] = []
     """Graph against graph: the name of each output, which stands for a step."""
-
-
-class Crash(Record):
-    message: str
-    stage: Stage | None = None
-    step: int | None = None
-    was_run: bool = True
-    kind: Literal["raised", "misshapen", "hung", "died"] = "raised"
-
-    @classmethod
-    def of(cls, error: BaseException) -> Self:
-        """In the process that raised it, which knows where it was."""
-        stage, step = whereabouts.read()
-        if isinstance(error, ShapeError):
-            return cls(message=str(error), stage=stage, step=step, kind="misshapen")
-        return cls(message=describe(error), stage=stage, step=step)
-
-    @property
-    def is_fatal(self) -> bool:
-        """Whether it ended its process, so that running the case again would tell no more."""
-        return self.kind in ("hung", "died")
 
 
 class Measure(Record):
@@ -158,7 +136,7 @@ class Probe(Record):
     detects_language: bool = False
 
 
-class Conduct(Record):
+class DecodingRules(Record):
     """What a model's configs make it do, in a form that two spellings of the same thing share."""
 
     rules: dict[str, JsonValue] = {}
@@ -169,23 +147,48 @@ class Conduct(Record):
     prompts: dict[str, list[int]] = {}
 
 
+class StepKind(Record):
+    """What the steps of a trace are, and the stages that compute the first and the later ones."""
+
+    name: str
+    first: Stage
+    later: Stage
+
+    @property
+    def has_decoder(self) -> bool:
+        return self.first != self.later
+
+
+TOKENS = StepKind(name="step", first="prefill", later="step")
+FRAMES = StepKind(name="frame", first="encoder", later="encoder")
+OUTPUTS = StepKind(name="output", first="graph", later="graph")
+
+
+class Problem(Record):
+    """A fault that shows without any case."""
+
+    code: Code
+    message: str
+
+
 class ReferenceProfile(Record):
-    conduct: Conduct = Conduct()
-    problems: list[str] = []
+    decoding_rules: DecodingRules = DecodingRules()
+    problems: list[Problem] = []
     notes: list[str] = []
     probes: list[Probe] = []
     takes_text: bool = False
     sample_rate: int = 16000
     window: int | None = None
-    is_single_pass: bool = False
+    steps: StepKind = TOKENS
     beams: int = 1
     encoder_digest: str | None = None
     """Equal for two models whose encoders compute the same; None when the adapter touches it."""
 
 
 class CandidateProfile(Record):
-    conduct: Conduct | None = None
-    differences: dict[Stage, str] = {}
+    decoding_rules: DecodingRules | None = None
+    gives_logits: bool = True
+    differences: dict[Stage, Problem] = {}
     """Found by comparing its files whole, without any case."""
     embed_differs: bool = False
     hints: dict[Stage, list[str]] = {}
@@ -220,7 +223,7 @@ class PipelineTraces(Record):
         self.traces.update(traces)
         self.reused += len(traces)
 
-    def add_computed(self, results: Mapping[str, Record]) -> None:
+    def add_computed(self, results: Mapping[str, BaseModel]) -> None:
         for name, result in results.items():
             trace = Trace(crash=result) if isinstance(result, Crash) else result
             assert isinstance(trace, Trace)
@@ -229,7 +232,7 @@ class PipelineTraces(Record):
             self.seconds += trace.seconds
 
 
-class Evidence(Record):
+class Observations(Record):
     """All that was observed of a suite, or of one shard of it."""
 
     reference: ReferenceProfile
@@ -237,7 +240,7 @@ class Evidence(Record):
     noise: dict[str, float] = {}
     """By case: how far the reference's logits move when its input is jittered in the last bit."""
 
-    def absorb(self, shard: "Evidence") -> None:
+    def absorb(self, shard: "Observations") -> None:
         self.noise |= shard.noise
         for name, theirs in shard.pipelines.items():
             ours = self.pipelines.setdefault(name, PipelineTraces(profile=theirs.profile))

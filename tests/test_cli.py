@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from devkit.projects import edited_json, write_clips
-from harness.config import load_config
+from harness.suite.config import load_config
 from tests.gate import check, equiv
 from tests.projects import MARIAN, SENTENCES, edited_rows, finish, golden_file, record, run, start, write_project
 

@@ -126,7 +126,7 @@ def test_a_wer_regression_is_recorded_only_when_accepted(project):
     assert causes(project) == [("native", "golden"), ("native", "wer")]
     refused = project.runpytest(*GATE, "--equiv-update")
     assert refused.ret == pytest.ExitCode.TESTS_FAILED
-    refused.stdout.fnmatch_lines(["*NOT RECORDED: WER has risen*", "*--equiv-accept-regression*"])
+    refused.stdout.fnmatch_lines(["*golden not updated: WER has risen*", "*--equiv-accept-regression*"])
     assert golden_file(project.path).read_bytes() == before
     assert project.runpytest(*GATE, "--equiv-update", "--equiv-accept-regression").ret == pytest.ExitCode.OK
     assert project.runpytest(*GATE).ret == pytest.ExitCode.OK
@@ -149,7 +149,7 @@ def test_a_partial_run_says_so_and_records_nothing(project, arguments, cases):
     golden_file(project.path).unlink()
     outcome = project.runpytest(*arguments, "--equiv-update")
     assert outcome.ret != pytest.ExitCode.OK
-    outcome.stdout.fnmatch_lines(["*NOT RECORDED: only part*"])
+    outcome.stdout.fnmatch_lines(["*golden not updated: only part*"])
     assert not golden_file(project.path).exists()
 
 
@@ -229,7 +229,7 @@ def test_xdist_computes_nothing_twice_and_writes_one_report(project):
     change_golden_text(project, "es_1", "es_2")
     outcome = project.runpytest_subprocess(*GATE, "-n", "2", "--equiv-no-cache")
     outcome.assert_outcomes(passed=3, failed=3)
-    assert str(outcome.stderr).count("suite: native (") == 1
+    assert str(outcome.stderr).count("suite: native, 3 texts") == 1
     outcome.stdout.fnmatch_lines(["Not listed: 2 more tests that failed*"])
     assert results(project).complete
     assert causes(project) == [("native", "golden")]

@@ -8,8 +8,7 @@ import numpy as np
 
 from benchmarks.faults.trial import Bench
 from harness.arrays import Tensors
-from harness.graphs.ort_graph import OrtGraph
-from harness.graphs.signature import read_signature
+from harness.graphs.onnx_files import OrtGraph, read_signature
 from harness.specs import CPU
 
 

@@ -12,8 +12,8 @@ from benchmarks.faults.trial import Bench
 from devkit.projects import update_json
 from harness.families import open_family
 from harness.families.kinds.family import Family, Model
-from harness.pipelines.loading import load_base, load_model, save
 from harness.specs import Settings
+from harness.weights.loading import load_base, load_model, save
 
 
 def opened(folder: Path) -> tuple[Family, Model]:

@@ -9,10 +9,11 @@ from typing import Any
 
 from benchmarks.faults.subjects import Subject, silently
 from benchmarks.faults.trial import Bench, Exported, Trial
-from harness.config import Config, Suite
-from harness.engine.gate import Checked, check_suite
-from harness.engine.options import Options
+from harness.gate import check_suite
+from harness.judge.suite import Checked
 from harness.results import NATIVE, Finding
+from harness.suite.config import Config, Suite
+from harness.suite.options import Options
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import soundfile
 import soxr
 
 from devkit.projects import MODELS, our_rows, write_rows
-from harness.config import Config, Suite
-from harness.engine.options import Options
-from harness.engine.release import export_suite
+from harness.export import export_suite
+from harness.suite.config import Config, Suite
+from harness.suite.options import Options
 
 
 @dataclass(frozen=True)

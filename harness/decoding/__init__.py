@@ -1,1 +1,1 @@
-"""The one decode loop and its rules, over any graphs."""
+"""How logits become tokens: a strategy for each kind of decoding, over any runtime."""

@@ -2,27 +2,26 @@
 
 import math
 from functools import cached_property
-from itertools import groupby
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 
 from harness.arrays import Array, Tensors
+from harness.decoding.strategies import Ctc, near_paths
 from harness.errors import LanguageError
 from harness.families import has_language_weights
-from harness.families.kinds.family import Family, Model, Output, to_array, to_torch
+from harness.families.kinds.family import Model, Split, to_array, to_torch
 from harness.families.kinds.languages import model_code
 from harness.files import read_json
 from harness.graphs.torch_graph import Example, TorchGraph
+from harness.recording import Call
 from harness.specs import GraphRole
-from harness.trace import Conduct
+from harness.trace import DecodingRules
 
 
-class Ctc(Family):
+class CtcFamily(Split):
     auto_class: ClassVar[str] = "AutoModelForCTC"
-    is_single_pass: ClassVar[bool] = True
-    has_stock_encoder: ClassVar[bool] = False
 
     @cached_property
     def _target_language(self) -> str | None:
@@ -75,26 +74,26 @@ class Ctc(Family):
         edge = first_frame + 49 * math.prod(strides)
         return {"hop": [edge - 1, edge, edge + 1]}
 
-    def conduct(self) -> Conduct:
-        return Conduct(rules={"blank id": self.tokenizer.pad_token_id})
-
-    def tokens(self, path: list[int]) -> list[int]:
-        return [label for label, _ in groupby(path) if label != self.tokenizer.pad_token_id]
+    def decoding_rules(self) -> DecodingRules:
+        return DecodingRules(rules={"blank id": self.tokenizer.pad_token_id})
 
     def text(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, group_tokens=False)).strip()
 
-    def generate(self, model: Model, features: Tensors) -> Output:
-        logits = self.force(model, features, [], []).logits
-        return Output(logits, path=logits[0].argmax(-1).tolist(), scores=logits[0])
+    @cached_property
+    def decoding(self) -> Ctc:
+        return Ctc(self.tokenizer.pad_token_id)
+
+    def generate(self, model: Model, features: Tensors) -> Call:
+        call = self.force(model, features, [], [])
+        call.path = self.decoding.implied_path(call, call.logits)
+        call.rivals = near_paths(call.path, call.logits[0])
+        return call
 
     def force(
         self, model: Model, features: Tensors, prompt: list[int], path: list[int], encoded: Array | None = None
-    ) -> Output:
-        return Output(to_array(model(**to_torch(features, model)).logits))
-
-    def best_path(self, features: Tensors, prompt: list[int], path: list[int], logits: Array) -> list[int]:
-        return list(logits[0].argmax(-1).tolist())
+    ) -> Call:
+        return Call(features, {}, to_array(model(**to_torch(features, model)).logits))
 
     def graphs(self, model: Model) -> dict[GraphRole, TorchGraph]:
         second = torch.zeros(self.sample_rate).numpy()
@@ -109,4 +108,4 @@ def _dtype(array: Array) -> torch.dtype:
     return torch.float32 if array.dtype.kind == "f" else torch.int64
 
 
-FAMILY = Ctc
+FAMILY = CtcFamily

@@ -8,11 +8,11 @@ from torch.nn.functional import pad
 
 from harness.errors import CannotCheckError
 from harness.families.kinds.family import Model
-from harness.families.kinds.speech_llm import SpeechLlmFamily
+from harness.families.kinds.speech_llm import SpeechLlmSplit
 from harness.graphs.torch_graph import Example, TorchGraph
 
 
-class GraniteSpeech(SpeechLlmFamily):
+class GraniteSpeech(SpeechLlmSplit):
     # Without a system turn, the chat template writes one with today's date in it.
     default_system: ClassVar[str] = (
         "Knowledge Cutoff Date: April 2024.\nToday's Date: April 9, 2025.\n"

@@ -1,5 +1,5 @@
 """Marian (opus-mt): a text model with nothing out of the ordinary."""
 
-from harness.families.kinds.encoder_decoder import TextFamily
+from harness.families.kinds.text import TextSplit
 
-FAMILY = TextFamily
+FAMILY = TextSplit

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from harness.arrays import Source, Tensors
-from harness.families.kinds.encoder_decoder import EncoderDecoderFamily
+from harness.families.kinds.encoder_decoder import EncoderDecoderSplit
 from harness.families.kinds.family import Model
 from harness.graphs.torch_graph import Example, TorchGraph
 from harness.specs import GraphRole
@@ -16,7 +16,7 @@ _HOP = 384
 _FIRST_FRAME = 895
 
 
-class Moonshine(EncoderDecoderFamily):
+class Moonshine(EncoderDecoderSplit):
     @property
     def positions(self) -> None:
         """Rotary positions do not run out."""

@@ -5,11 +5,11 @@ from typing import ClassVar
 import torch
 
 from harness.families.kinds.family import Model
-from harness.families.kinds.speech_llm import SpeechLlmFamily
+from harness.families.kinds.speech_llm import SpeechLlmSplit
 from harness.graphs.torch_graph import Example, TorchGraph
 
 
-class Qwen2Audio(SpeechLlmFamily):
+class Qwen2Audio(SpeechLlmSplit):
     auto_class: ClassVar[str] = "Qwen2AudioForConditionalGeneration"
 
     @property

@@ -2,11 +2,11 @@
 
 import torch
 
-from harness.families.kinds.encoder_decoder import TextFamily
 from harness.families.kinds.family import Model
+from harness.families.kinds.text import TextSplit
 
 
-class T5(TextFamily):
+class T5(TextSplit):
     def boundaries(self) -> dict[str, list[int]]:
         return {"relative position range": [self.config.relative_attention_max_distance + 8]}
 

@@ -3,28 +3,16 @@
 from pathlib import Path
 from typing import ClassVar
 
-import torch
-
 from harness.errors import LanguageError
-from harness.families.kinds.encoder_decoder import EncoderDecoderFamily, TextFamily
-from harness.families.kinds.family import Family, Model
+from harness.families.kinds.encoder_decoder import EncoderDecoderFamily
+from harness.families.kinds.family import Family
 from harness.families.kinds.speech_llm import SpeechLlmFamily
+from harness.families.kinds.text import TextFamily
 from harness.model_files import trained_files
 from harness.specs import Settings
 
 
-class _Opaque(Family):
-    """Nothing is assumed about the model's parts, so none is shared or compared alone."""
-
-    def encoder_modules(self, model: Model) -> list[torch.nn.Module]:
-        return []
-
-
-class _Text(_Opaque, TextFamily):
-    pass
-
-
-class _Speech(_Opaque, EncoderDecoderFamily):
+class _Speech(EncoderDecoderFamily):
     def check_language(self) -> None:
         takes_language = getattr(self.tokenizer, "lang_code_to_id", None) or any(
             name.endswith("lang_to_code_id") for name in vars(self.file_config)
@@ -36,13 +24,13 @@ class _Speech(_Opaque, EncoderDecoderFamily):
             )
 
 
-class _SpeechLlm(_Opaque, SpeechLlmFamily):
+class _SpeechLlm(SpeechLlmFamily):
     auto_class: ClassVar[str] = "AutoModelForMultimodalLM"
 
 
 def _nearest_kind(folder: Path, settings: Settings, adapter: Path | None) -> Family:
     if not trained_files(folder, adapter).extractor:
-        return _Text(folder, settings, adapter)
+        return TextFamily(folder, settings, adapter)
     speech = _Speech(folder, settings, adapter)
     return speech if speech.config.is_encoder_decoder else _SpeechLlm(folder, settings, adapter)
 

@@ -10,11 +10,12 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from harness.arrays import Source, Tensors
 from harness.errors import CannotCheckError, LanguageError
-from harness.families.kinds.encoder_decoder import EncoderDecoderFamily
-from harness.families.kinds.family import Detect, Model
+from harness.families.kinds.encoder_decoder import EncoderDecoderSplit
+from harness.families.kinds.family import Model
+from harness.families.kinds.front_end import Detect
 from harness.files import read_json
 from harness.graphs.torch_graph import Example
-from harness.trace import Conduct
+from harness.trace import DecodingRules
 from harness.wording import nearest
 
 # Each of these makes generate() decode again, or by other rules.
@@ -28,7 +29,7 @@ _LONG_FORM = (
 _ENGLISH_ONLY_TOKENS = 51864
 
 
-class Whisper(EncoderDecoderFamily):
+class Whisper(EncoderDecoderSplit):
     own_settings = ("task", "language", *_LONG_FORM)
     prompt_settings = (
         "task", "language", "forced_decoder_ids", "lang_to_id", "task_to_id", "is_multilingual",
@@ -155,14 +156,14 @@ class Whisper(EncoderDecoderFamily):
             ids.append(no_timestamps)
         return start + [token_id for token_id in ids if token_id is not None]
 
-    def conduct(self) -> Conduct:
-        conduct = super().conduct()
+    def decoding_rules(self) -> DecodingRules:
+        decoding_rules = super().decoding_rules()
         for token in self._language_ids:
             # Shares the generation config, which is slow to make a hundred times.
             speaker = copy.copy(self)
             speaker._language_token = token
-            conduct.prompts[f"the prompt for {token}"] = speaker.prompt()
-        return conduct
+            decoding_rules.prompts[f"the prompt for {token}"] = speaker.prompt()
+        return decoding_rules
 
 
 FAMILY = Whisper

@@ -1,14 +1,13 @@
 """Finds the graphs of an export and tells their roles from their inputs. Imports no runtime."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Literal
 
 from harness.errors import CannotCheckError
-from harness.graphs.cache_names import PAST
+from harness.graphs.protocol import PAST, unknown_layout
 from harness.specs import GraphFile
-from harness.wording import names
 
 Role = Literal["encoder", "embed", "decoder", "decoder_with_past", "decoder_merged", "whole"]
 
@@ -92,14 +91,6 @@ def role_of(inputs: Collection[str], outputs: Collection[str], label: str) -> Ro
     if list(inputs) == ["input_ids"] and ("inputs_embeds" in outputs or "embed" in label.lower()):
         return "embed"
     return "encoder"
-
-
-def unknown_layout(why: str, inputs_by_graph: Mapping[str, Sequence[str]]) -> CannotCheckError:
-    found = "".join(f"\n  {label}: {names(inputs, 8)}" for label, inputs in inputs_by_graph.items())
-    return CannotCheckError(
-        f"unknown ONNX layout: {why}. Graphs and inputs found:{found}\n"
-        "See the layouts in docs/layouts.md, or check the whole runtime with `python` or `command`."
-    )
 
 
 def assign_roles(files: Sequence[GraphFile]) -> dict[Role, GraphFile]:

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
 
 from harness.arrays import Tensors
 from harness.specs import TensorSpec
@@ -104,3 +106,18 @@ def strip_metadata(model: Any) -> None:
 def embed_graph(model: Any, table: torch.nn.Module) -> TorchGraph:
     ids = Example(("batch", 2), ("tokens", 3), dtype=torch.int64)
     return TorchGraph(model, lambda input_ids: [table(input_ids)], {"input_ids": ids}, ["inputs_embeds"])
+
+
+def cache_of(tensors: Sequence[torch.Tensor]) -> DynamicCache:
+    cache = DynamicCache()
+    for keys, values in zip(tensors[::2], tensors[1::2], strict=True):
+        # update() would copy the whole cross-attention cache at every step.
+        layer = DynamicLayer()
+        layer.lazy_initialization(keys, values)
+        layer.keys, layer.values = keys, values
+        cache.layers.append(layer)
+    return cache
+
+
+def tensors_of(cache: Any) -> list[torch.Tensor]:
+    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from itertools import zip_longest
 
-from harness.judge.scoring import Counts, Scorer
-from harness.judge.symptoms.symptom import ACCEPT_TIES
-from harness.results import NATIVE, Finding, Golden, GoldenCase, WordErrors
+from harness.judge.criterion import ACCEPT_TIES
+from harness.judge.wer import Counts, Scorer, wer_finding
+from harness.results import NATIVE, Code, Finding, Golden, GoldenCase, WordErrors
 from harness.trace import Trace
 from harness.wording import names, side_by_side
 
@@ -55,7 +55,7 @@ def comparable_errors(old: Golden, new: Golden, scorer: Scorer, allow_ties: bool
         if not (allow_ties and is_recorded_tie(was, now)):
             recounted = scorer.count(now.reference_text, was.text)
             stored = was.word_errors if old.normaliser == new.normaliser else None
-            # They part only in a golden that was edited by hand, which must not make room for errors.
+            # They differ only in a golden that was edited by hand, which must not make room for errors.
             counts[case] = min(stored or recounted, recounted, key=lambda errors: errors.errors)
     return counts
 
@@ -95,12 +95,22 @@ def golden_findings(
 ) -> tuple[list[Finding], dict[str, str]]:
     """The findings, and a message for each case that differs."""
 
-    def finding(lines: list[str], cases: list[str], tie: bool = False) -> Finding:
+    def finding(code: Code, lines: list[str], cases: list[str]) -> Finding:
         case = cases[0] if cases else None
-        return Finding(pipeline=NATIVE, case=case, cases=cases, stage="golden", message="\n".join(lines), tie=tie)
+        return Finding(
+            code=code,
+            pipeline=NATIVE,
+            case=case,
+            cases=cases,
+            stage="golden",
+            message="\n".join(lines),
+            tie=code == "tie",
+        )
 
     if old is None:
-        return [finding(["this suite has no golden", f"Record one with {UPDATE}, and commit it."], [])], {}
+        return [
+            finding("golden-missing", ["this suite has no golden", f"Record one with {UPDATE}, and commit it."], [])
+        ], {}
     changes = {
         case: case_change(old.cases.get(case), now, old.normaliser == new.normaliser) for case, now in new.cases.items()
     }
@@ -114,11 +124,25 @@ def golden_findings(
             lines.append(f"Changed since the golden was recorded: {', '.join(changed)}.")
         elif software := [name for name, value in old.environment.items() if new.environment.get(name) != value]:
             lines.append(f"Model and settings are as recorded; {', '.join(software)} differ from then.")
-        findings.append(finding([*lines, f"If that is meant, record it with {UPDATE}."], others))
+        findings.append(finding("golden-differs", [*lines, f"If that is meant, record it with {UPDATE}."], others))
     if ties and not allow_ties:
         lines = ["a tie that the golden records has flipped", *changes[ties[0]][1:], ACCEPT_TIES]
-        findings.append(finding(lines, ties, tie=True))
+        findings.append(finding("tie", lines, ties))
     if gone := sorted(set(old.cases) - all_cases):
         headline = f"the suite no longer has {len(gone)} of the golden's cases: {names(gone, 8)}"
-        findings.append(finding([headline, f"Put them back, or record without them with {UPDATE}."], gone))
+        findings.append(
+            finding("case-removed", [headline, f"Put them back, or record without them with {UPDATE}."], gone)
+        )
     return findings, {case: "\n".join(changes[case]) for case in (others if allow_ties else moved)}
+
+
+def regression(scorer: Scorer, old: Golden, new: Golden, allow_ties: bool) -> list[Finding]:
+    now = {case: entry.word_errors for case, entry in new.cases.items() if entry.word_errors}
+    groups = scorer.increases(comparable_errors(old, new, scorer, allow_ties), now)
+    advice = "To record it all the same, add --accept-regression (for pytest, --equiv-accept-regression)."
+    return wer_finding("wer-regression", NATIVE, "WER has risen since the golden was recorded", groups, advice)
+
+
+def is_recordable(finding: Finding, accept_regression: bool) -> bool:
+    """Whether a new golden would settle it."""
+    return finding.stage == "golden" or (accept_regression and finding.code == "wer-regression")

@@ -1,34 +1,45 @@
-"""All the evidence of a suite, and its golden, as a result and findings."""
+"""All that was observed of a suite, and its golden, as a result and findings."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from harness.cases.case import Case
-from harness.judge.candidate import CandidateJudge, transcript_result
-from harness.judge.drift import drift_findings
-from harness.judge.golden import comparable_errors, golden_case, golden_findings
-from harness.judge.scoring import Counts, Scorer, over_limit
-from harness.results import NATIVE, CaseInfo, Finding, Golden, Normaliser, PipelineResult, SuiteResult, Verdict
-from harness.specs import CandidateSpec, Limits
-from harness.trace import Evidence
-from harness.wording import count, names
+from pydantic import BaseModel
 
-REGRESSION = "WER has risen since the golden was recorded"
+from harness.clips.case import Case
+from harness.judge.candidate import CandidateJudge, transcript_result
+from harness.judge.golden import comparable_errors, golden_case, golden_findings, is_recordable, regression
+from harness.judge.wer import OVERALL, Counts, Scorer, wer_finding
+from harness.results import NATIVE, CaseInfo, Finding, Golden, Normaliser, PipelineResult, Stage, SuiteResult, Verdict
+from harness.specs import CandidateSpec, Limits
+from harness.trace import Observations
+from harness.wording import count
+
+_PASSED_ON: tuple[Stage, ...] = ("weights", "features", "encoder", "embed", "prefill", "step")
+"""A fault at these stages is also in whatever we derive from that pipeline."""
+
+
+class Checked(BaseModel):
+    result: SuiteResult
+    findings: list[Finding] = []
 
 
 @dataclass(frozen=True)
-class Brief:
-    """What the judge is told besides the evidence."""
+class SuiteFacts:
+    """What the judge is told besides the observations."""
 
+    name: str
     cases: list[Case]
     """All the suite's, whether or not they ran."""
     inputs: dict[str, str]
     limits: Limits
     candidates: list[CandidateSpec]
     normaliser: Normaliser
-    heading: Golden
-    """A golden of this run, still without cases."""
+    header: SuiteResult
+    """What is known of the result before anything has run. Its `golden` has no cases yet."""
     has_golden_file: bool
     golden: Golden | None
+    updates_golden: bool
+    accept_regression: bool
 
 
 def worst(verdicts: list[Verdict]) -> Verdict:
@@ -36,57 +47,132 @@ def worst(verdicts: list[Verdict]) -> Verdict:
     return "fail" if "fail" in verdicts else "error" if "error" in verdicts else "pass"
 
 
-def _wer_finding(pipeline: str, headline: str, groups: list[str], advice: str = "") -> list[Finding]:
-    message = "\n".join(filter(None, [headline, *groups, advice]))
-    return [Finding(pipeline=pipeline, stage="wer", message=message)] if groups else []
-
-
-def regression(scorer: Scorer, old: Golden, new: Golden, allow_ties: bool) -> list[Finding]:
-    now = {case: entry.word_errors for case, entry in new.cases.items() if entry.word_errors}
-    groups = scorer.increases(comparable_errors(old, new, scorer, allow_ties), now)
-    advice = "To record it all the same, add --accept-regression (for pytest, --equiv-accept-regression)."
-    return _wer_finding(NATIVE, REGRESSION, groups, advice)
-
-
 class SuiteJudge:
-    def __init__(self, brief: Brief, evidence: Evidence) -> None:
-        self._brief, self._evidence = brief, evidence
-        self._native = evidence.pipelines[NATIVE].traces
-        self._cases = [case for case in brief.cases if case.id in self._native]
-        self._probes = [probe for probe in evidence.reference.probes if probe.id in self._native]
+    def __init__(self, facts: SuiteFacts, observations: Observations) -> None:
+        self._facts, self._observations = facts, observations
+        self._native = observations.pipelines[NATIVE].traces
+        self._cases = [case for case in facts.cases if case.id in self._native]
+        self._probes = [probe for probe in observations.reference.probes if probe.id in self._native]
         self._order = [item.id for item in self._cases] + [probe.id for probe in self._probes]
-        self._scorer = Scorer(self._cases, brief.normaliser)
+        self._scorer = Scorer(self._cases, facts.normaliser)
+        self._native_errors = self._scorer.counts(self._native)
+        self._now = self._golden_now()
+        old = facts.golden
+        self._recorded_errors = comparable_errors(old, self._now, self._scorer, facts.limits.allow_ties) if old else {}
 
-    def judge(self) -> tuple[SuiteResult, list[Finding]]:
-        brief = self._brief
-        result = SuiteResult(notes=list(self._evidence.reference.notes), cases=self._case_infos())
-        native = result.pipelines[NATIVE] = PipelineResult(description="the reference")
-        native.cases = {case: transcript_result(case, self._native[case]) for case in self._order}
-        findings = [
-            Finding(pipeline=NATIVE, stage="reference", message=one) for one in self._evidence.reference.problems
-        ]
-        result.golden = self._golden_now()
-        recorded = (
-            comparable_errors(brief.golden, result.golden, self._scorer, brief.limits.allow_ties)
-            if brief.golden
-            else {}
+    def judge(self) -> Checked:
+        facts, runs = self._facts, self._observations.pipelines
+        judges = {
+            spec.name: CandidateJudge(self._observations, spec, self._scorer, self._order) for spec in facts.candidates
+        }
+        errors = [f"{name}: {run.error}" for name, run in runs.items() if run.error]
+        of_golden, changed = self._against_golden()
+        findings = self._findings(judges) + of_golden
+        if facts.updates_golden:
+            standing = [finding for finding in findings if not is_recordable(finding, facts.accept_regression)]
+            if standing or errors:
+                # Nothing will be recorded, so the differences from the golden stand.
+                findings = [finding for finding in findings if finding in standing or finding.cases]
+            else:
+                findings, changed = [], {}
+        pipelines = {NATIVE: self._concluded(NATIVE, self._native_result(changed), self._native_errors, findings)} | {
+            name: self._concluded(name, judge.result(), judge.word_errors, findings) for name, judge in judges.items()
+        }
+        result = facts.header.model_copy(
+            update={
+                "verdict": worst([pipeline.verdict for pipeline in pipelines.values()]),
+                "error": "\n".join(errors) or None,
+                "notes": self._observations.reference.notes,
+                "not_checked": [*self._not_checked(), *facts.header.not_checked],
+                "cases": self._case_infos(),
+                "pipelines": pipelines,
+                "golden": self._now if facts.header.complete else None,
+            }
         )
-        native_errors = self._scorer.score(native, recorded)
-        for spec in brief.candidates:
-            result.pipelines[spec.name], found = CandidateJudge(self._evidence, spec).judge(self._order)
-            if spec.kind == "outside" and spec.limits.is_reduced:
-                unlabelled = {case.id: native.cases[case.id] for case in self._cases if case.reference_text is None}
-                found += drift_findings(spec, result.pipelines[spec.name], unlabelled, self._scorer)
-            found += self._wer_limits(spec.name, spec.limits, result.pipelines[spec.name], recorded, native_errors)
-            self._mark_as_following(spec, found, findings)
-            findings += found
-        findings += self._wer_limits(NATIVE, brief.limits, native, recorded, native_errors)
-        findings += self._against_golden(native, result.golden)
-        self._conclude(result, findings)
-        return result, sorted(findings, key=lambda finding: (finding.stage != "reference", finding.follows is not None))
+        findings.sort(key=lambda finding: (finding.stage != "reference", finding.follows is not None))
+        return Checked(result=result, findings=[one.model_copy(update={"suite": facts.name}) for one in findings])
+
+    def _findings(self, judges: dict[str, CandidateJudge]) -> list[Finding]:
+        findings = [
+            Finding(code=problem.code, pipeline=NATIVE, stage="reference", message=problem.message)
+            for problem in self._observations.reference.problems
+        ]
+        for spec in self._facts.candidates:
+            own = judges[spec.name].findings + self._wer_limits(spec.name, spec.limits, judges[spec.name].word_errors)
+            causes = (
+                f.pipeline for f in findings if f.pipeline in spec.derived_from and f.stage in _PASSED_ON and not f.tie
+            )
+            follows = next(causes, None)
+            findings += [finding.model_copy(update={"follows": follows}) for finding in own]
+        return findings + self._wer_limits(NATIVE, self._facts.limits, self._native_errors)
+
+    def _wer_limits(self, name: str, limits: Limits, counts: Counts) -> list[Finding]:
+        findings = []
+        # At full precision any other text fails already, unless it is a tie that the user accepts.
+        if limits.is_reduced:
+            groups = self._scorer.increases(self._native_errors, counts, limits.max_wer_increase)
+            headline = f"its WER is above native's by more than max_wer_increase ({limits.max_wer_increase:g})"
+            findings += wer_finding("wer-increase", name, headline, groups)
+        limit = limits.max_wer
+        repeats_native = name != NATIVE and counts == self._native_errors and limit == self._facts.limits.max_wer
+        if limit is not None and len(self._cases) == len(self._facts.cases) and not repeats_native:
+            rates = {group: summary.wer for group, summary in self._scorer.summaries(counts, {}).items()}
+            groups = [f"{group}: {wer:.1%} (max_wer {limit:.1%})" for group, wer in rates.items() if wer > limit]
+            groups += ["no clip has a reference text"] if self._scorer.unscored else []
+            findings += wer_finding("wer-limit", name, "its WER is not within max_wer", groups)
+        return findings
+
+    def _golden_now(self) -> Golden:
+        assert self._facts.header.golden
+        cases = {
+            case.id: golden_case(
+                self._native[case.id],
+                self._facts.inputs[case.id],
+                case.reference_text,
+                case.language,
+                self._native_errors.get(case.id),
+            )
+            for case in sorted(self._cases, key=lambda case: case.id)
+        }
+        return self._facts.header.golden.model_copy(update={"cases": cases})
+
+    def _against_golden(self) -> tuple[list[Finding], dict[str, str]]:
+        facts, allow_ties = self._facts, self._facts.limits.allow_ties
+        if not facts.has_golden_file:
+            return [], {}
+        findings, changed = golden_findings(facts.golden, self._now, {case.id for case in facts.cases}, allow_ties)
+        return findings + (
+            regression(self._scorer, facts.golden, self._now, allow_ties) if facts.golden else []
+        ), changed
+
+    def _native_result(self, changed: dict[str, str]) -> PipelineResult:
+        cases = {case: transcript_result(case, self._native[case], self._native_errors) for case in self._order}
+        failed = {
+            case: cases[case].model_copy(update={"status": "fail", "stage": "golden", "message": message})
+            for case, message in changed.items()
+        }
+        return PipelineResult(description="the reference", cases=cases | failed)
+
+    def _concluded(self, name: str, result: PipelineResult, counts: Counts, findings: list[Finding]) -> PipelineResult:
+        run, own = self._observations.pipelines[name], [finding for finding in findings if finding.pipeline == name]
+        by_language = self._scorer.summaries(counts, self._recorded_errors)
+        overall = by_language.pop(OVERALL, None)
+        return result.model_copy(
+            update={
+                "verdict": "fail" if own else "error" if run.error else "pass",
+                "follows": own[0].follows if own else None,
+                "problem": run.error,
+                "wer": overall and overall.wer,
+                "wer_overall": overall,
+                "wer_by_language": by_language,
+                "computed": run.computed,
+                "reused": run.reused,
+                "seconds": round(run.seconds, 2) if run.computed else None,
+            }
+        )
 
     def _case_infos(self) -> dict[str, CaseInfo]:
-        recorded = self._brief.golden.cases if self._brief.golden else {}
+        recorded = self._facts.golden.cases if self._facts.golden else {}
         return {
             case.id: CaseInfo(
                 language=case.language,
@@ -97,76 +183,9 @@ class SuiteJudge:
             for case in self._cases
         } | {probe.id: CaseInfo(probe=True, description=probe.description) for probe in self._probes}
 
-    def _golden_now(self) -> Golden:
-        cases = {}
-        for case in sorted(self._cases, key=lambda case: case.id):
-            if (trace := self._native[case.id]).windows:
-                errors = None if case.reference_text is None else self._scorer.count(case.reference_text, trace.text)
-                cases[case.id] = golden_case(
-                    trace, self._brief.inputs[case.id], case.reference_text, case.language, errors
-                )
-        return self._brief.heading.model_copy(update={"cases": cases})
-
-    def _wer_limits(
-        self, name: str, limits: Limits, result: PipelineResult, recorded: Counts, native: Counts
-    ) -> list[Finding]:
-        counts, findings = self._scorer.score(result, recorded), []
-        # At full precision any other text fails already, unless it is a tie that the user accepts.
-        if limits.is_reduced:
-            groups = self._scorer.increases(native, counts, limits.max_wer_increase)
-            findings += _wer_finding(
-                name, f"its WER is above native's by more than max_wer_increase ({limits.max_wer_increase:g})", groups
-            )
-        repeats_native = name != NATIVE and counts == native and limits.max_wer == self._brief.limits.max_wer
-        if limits.max_wer is not None and len(self._cases) == len(self._brief.cases) and not repeats_native:
-            groups = (
-                over_limit(result, limits.max_wer) if not self._scorer.unscored else ["no clip has a reference text"]
-            )
-            findings += _wer_finding(name, "its WER is not within max_wer", groups)
-        return findings
-
-    def _mark_as_following(self, spec: CandidateSpec, found: list[Finding], earlier: list[Finding]) -> None:
-        passed_on = ("weights", "features", "encoder", "embed", "prefill", "step")
-        causes = [f.pipeline for f in earlier if f.pipeline in spec.derived_from and f.stage in passed_on and not f.tie]
-        for finding in found:
-            finding.follows = causes[0] if causes else None
-
-    def _against_golden(self, native: PipelineResult, now: Golden) -> list[Finding]:
-        brief = self._brief
-        if not brief.has_golden_file:
-            return []
-        findings, changed = golden_findings(
-            brief.golden, now, {case.id for case in brief.cases}, brief.limits.allow_ties
-        )
-        for case, message in changed.items():
-            native.cases[case].status, native.cases[case].stage, native.cases[case].message = "fail", "golden", message
-        return findings + (regression(self._scorer, brief.golden, now, brief.limits.allow_ties) if brief.golden else [])
-
-    def _conclude(self, result: SuiteResult, findings: list[Finding]) -> None:
-        errors = []
-        for name, pipeline in result.pipelines.items():
-            run, own = self._evidence.pipelines[name], [finding for finding in findings if finding.pipeline == name]
-            pipeline.verdict = "fail" if own else "error" if run.error else "pass"
-            pipeline.follows, pipeline.problem = own[0].follows if own else None, run.error
-            pipeline.computed, pipeline.reused = run.computed, run.reused
-            pipeline.seconds = round(run.seconds, 2) if run.computed else None
-            errors += [f"{name}: {run.error}"] if run.error else []
-        result.error = "\n".join(errors) or None
-        result.verdict = worst([pipeline.verdict for pipeline in result.pipelines.values()])
-        self._list_omissions(result)
-
-    def _list_omissions(self, result: SuiteResult) -> None:
-        rejected = [case for case in self._order if self._native[case].not_applicable]
-        for case in rejected:
-            result.not_checked.append(f"{case} was not run: {self._native[case].not_applicable}")
-        for pipeline in result.pipelines.values():
-            skipped: dict[str | None, list[str]] = {}
-            for case, one in pipeline.cases.items():
-                if one.status == "not applicable" and case not in rejected:
-                    skipped.setdefault(one.message, []).append(case)
-            lines = [f"{names(cases)} did not count: {why}." for why, cases in skipped.items()]
-            pipeline.not_checked = [*pipeline.not_checked, *lines]
-        if not self._brief.has_golden_file:
-            result.not_checked.append("No golden: a change in the reference itself, or in its WER, would not show.")
+    def _not_checked(self) -> Iterator[str]:
+        yield from (f"{case} was not run: {why}" for case in self._order if (why := self._native[case].not_applicable))
+        if not self._facts.has_golden_file:
+            yield "No golden: a change in the reference itself, or in its WER, would not show."
         if unscored := sum(case.reference_text is None for case in self._cases):
-            result.not_checked.append(f"No WER for {count(unscored, 'case')} without a reference text.")
+            yield f"No WER for {count(unscored, 'case')} without a reference text."

@@ -1,13 +1,16 @@
-"""Word errors: counted per clip, summed over clips."""
+"""Word error rates, overall and by language, and the limits on them."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 
 import jiwer
 import numpy as np
 
+from harness.clips.case import Case
 from harness.judge.normalise import normalise, units
-from harness.results import Normaliser, WordErrors
+from harness.results import Code, Finding, Normaliser, WerSummary, WordErrors
+from harness.trace import Trace
 
 _RESAMPLES = 1000
 
@@ -44,3 +47,66 @@ def paired_interval(before: Sequence[WordErrors], after: Sequence[WordErrors]) -
     drawn = np.random.default_rng(0).multinomial(len(before), clips / len(before), size=_RESAMPLES)
     low, high = np.percentile(drawn @ changes / np.maximum(drawn @ words, 1), [2.5, 97.5])
     return float(low), float(high)
+
+
+OVERALL = "overall"
+Counts = Mapping[str, WordErrors]
+
+
+class Scorer:
+    def __init__(self, cases: Sequence[Case], normaliser: Normaliser) -> None:
+        self._references = {case.id: case.reference_text for case in cases if case.reference_text is not None}
+        self._groups = {OVERALL: list(self._references)}
+        for case in sorted(cases, key=lambda case: case.language or ""):
+            if case.language and case.id in self._references:
+                self._groups.setdefault(case.language, []).append(case.id)
+        # Pipelines mostly say the same.
+        self.count = cache(
+            lambda reference, text: count_errors(reference=reference, hypothesis=text, normaliser=normaliser)
+        )
+
+    @property
+    def unscored(self) -> bool:
+        return not self._references
+
+    def has_reference(self, case: str) -> bool:
+        return case in self._references
+
+    def counts(self, traces: Mapping[str, Trace]) -> dict[str, WordErrors]:
+        return {
+            case: self.count(reference, traces[case].text)
+            for case, reference in self._references.items()
+            if case in traces and traces[case].windows and not traces[case].crash
+        }
+
+    def summaries(self, counts: Counts, golden: Counts) -> dict[str, WerSummary]:
+        """Overall and by language, with the change from the golden's."""
+        summaries = {}
+        for group, cases in self._groups.items():
+            if not (scored := [counts[case] for case in cases if case in counts]):
+                continue
+            paired = [case for case in cases if case in counts and case in golden]
+            before, after = ([side[case] for case in paired] for side in (golden, counts))
+            summaries[group] = WerSummary(
+                counts=total(scored),
+                wer=total(scored).rate,
+                change=total(after).rate - total(before).rate if paired else None,
+                interval=paired_interval(before, after) if paired else None,
+            )
+        return summaries
+
+    def increases(self, before: Counts, after: Counts, allowed: float = 0.0) -> list[str]:
+        """Each group whose WER rose by more than is allowed, over the cases that both have."""
+        found = []
+        for group, cases in self._groups.items():
+            old, new = (
+                total(side[case] for case in cases if case in before and case in after) for side in (before, after)
+            )
+            if new.errors - old.errors > allowed * max(old.words, 1) + 1e-9:
+                found.append(f"{group}: {old.rate:.1%} to {new.rate:.1%} ({old.errors} to {new.errors} errors)")
+        return found
+
+
+def wer_finding(code: Code, pipeline: str, headline: str, groups: list[str], advice: str = "") -> list[Finding]:
+    message = "\n".join(filter(None, [headline, *groups, advice]))
+    return [Finding(code=code, pipeline=pipeline, stage="wer", message=message)] if groups else []

@@ -1,17 +1,18 @@
 """A test for each suite, pipeline and case, and one for each check that is about no single case."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from harness.cases.case import CHECK_PREFIX, is_probe
-from harness.engine.gate import Checked
-from harness.engine.options import WHOLE, Selection
-from harness.engine.outline import Outline
+from harness.clips.case import CHECK_PREFIX, is_probe
+from harness.judge.suite import Checked
 from harness.report.terminal import format_finding
 from harness.results import NATIVE, Finding, PipelineResult
+from harness.suite.options import WHOLE, Selection
+from harness.suite.outline import Outline
+from harness.wording import count
 
 _CHECKS = REFERENCE, GOLDEN, WER, FILES, PROBES = [
     CHECK_PREFIX + name for name in ("reference", "golden", "wer", "files", "probes")
@@ -101,3 +102,48 @@ class GateFile(pytest.File):
         for suite, tests in self._tests.items():
             for pipeline, subject in tests:
                 yield GateItem.from_parent(self, suite=suite, pipeline=pipeline, subject=subject, checked=self._checked)
+
+
+# Set as an attribute of the test's report: xdist sends those to its controller, and junit files leave them out.
+_REPEATS = "equivalence_repeats_a_cause"
+
+
+class Summary:
+    def __init__(self) -> None:
+        self.findings: list[str] = []
+        self.lines: list[str] = []
+        self._failures: list[str] = []
+        self._repeats = 0
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if report.failed and isinstance(item, GateItem):
+            setattr(report, _REPEATS, item.is_echo)
+        return report
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_terminal_summary")
+    def pytest_list_only_causes(self, terminalreporter: Any) -> Generator[None, None, None]:
+        """Tests that repeat a cause are left out of the lists of failures, and still count as failed."""
+        failed = terminalreporter.stats.get("failed")
+        if not (failed and self.lines):
+            return (yield)
+        causes = terminalreporter.stats["failed"] = [
+            report for report in failed if not getattr(report, _REPEATS, False)
+        ]
+        self._repeats = len(failed) - len(causes)
+        if terminalreporter.config.getoption("tbstyle") not in ("no", "line"):
+            self._failures = [report.longreprtext for report in causes]
+        try:
+            return (yield)
+        finally:
+            terminalreporter.stats["failed"] = failed
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if not self.lines:
+            return
+        terminalreporter.section("equivalence")
+        unseen = [finding for finding in self.findings if not any(finding in shown for shown in self._failures)]
+        if self._repeats:
+            unseen.append(f"Not listed: {count(self._repeats, 'more test')} that failed for the same reasons.")
+        terminalreporter.write_line("\n".join([*unseen, *self.lines]))

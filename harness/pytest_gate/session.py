@@ -9,18 +9,17 @@ from typing import Any
 import pytest
 from filelock import FileLock
 
-from harness.config import load_config
-from harness.engine.gate import Checked, check_suite
-from harness.engine.options import Options
-from harness.engine.outline import outline
-from harness.engine.publish import Run
-from harness.engine.redaction import without_secrets
 from harness.errors import CannotCheckError, explain
 from harness.files import relative, write_atomically
+from harness.gate import check_suite
+from harness.judge.suite import Checked
 from harness.progress import ProgressDisplay
-from harness.pytest_gate.items import GateFile, GateItem, selection_for, tests_of
-from harness.pytest_gate.summary import Summary
+from harness.publish import Run, without_secrets
+from harness.pytest_gate.items import GateFile, GateItem, Summary, selection_for, tests_of
 from harness.report.terminal import format_error, format_finding
+from harness.suite.config import load_config
+from harness.suite.options import Options
+from harness.suite.outline import outline
 
 _SHARED = "equivalence_folder"
 _PREFIX = "equiv_"

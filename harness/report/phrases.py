@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 
-from harness.cases.case import is_probe
+from harness.clips.case import is_probe
 from harness.results import NATIVE, CaseInfo, Finding, PipelineResult, Results, SuiteResult, Verdict
 from harness.wording import count
 

@@ -6,12 +6,12 @@ from harness.wording import printable
 
 
 def format_finding(finding: Finding) -> str:
-    cause, *evidence = _lines(finding.message)
+    cause, *observations = _lines(finding.message)
     if others := phrases.also_failing(finding):
-        evidence.append(others)
+        observations.append(others)
     if finding.follows:
-        evidence.append(f"follows from {finding.follows}")
-    return _paragraph(f"FAILED {phrases.location(finding)}: {cause}", evidence)
+        observations.append(f"follows from {finding.follows}")
+    return _paragraph(f"FAILED {phrases.location(finding)}: {cause}", observations)
 
 
 def format_error(error: str) -> str:

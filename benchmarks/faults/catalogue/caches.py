@@ -6,7 +6,7 @@ from benchmarks.faults import edits, making
 from benchmarks.faults.boards import KeepsAudio, KeepsCache, put_on_board
 from benchmarks.faults.subjects import GRANITE, MARIAN, MOONSHINE, QWEN, WHISPER
 from benchmarks.faults.trial import Bench, Kind
-from harness.graphs.cache_names import PRESENT, cache_names
+from harness.graphs.protocol import PRESENT, cache_names
 
 fault = Kind("cache and state")
 

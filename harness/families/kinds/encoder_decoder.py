@@ -1,27 +1,19 @@
 """Models whose decoder attends to an encoder's output."""
 
-import re
-from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from transformers import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from harness.arrays import Array, Source, Tensors
-from harness.cases.case import CaseKind
-from harness.errors import LanguageError, TooLongError
-from harness.families.kinds.family import Detect, Model, Output, captured_outputs, to_array, to_tensor
+from harness.arrays import Array, Tensors
+from harness.families.kinds.family import Model, Split, captured_outputs, to_array, to_tensor
+from harness.families.kinds.front_end import Detect
 from harness.families.kinds.generative import GenerativeFamily
-from harness.families.kinds.kv_cache import cache_of, tensors_of
-from harness.families.kinds.languages import model_code
-from harness.graphs.cache_names import PAST, PRESENT, cache_names
-from harness.graphs.torch_graph import Example, TorchGraph, embed_graph
+from harness.graphs.protocol import PAST, PRESENT, ModelShape, cache_names
+from harness.graphs.torch_graph import Example, TorchGraph, cache_of, embed_graph, tensors_of
+from harness.recording import Call, encoded_as
 from harness.specs import GraphRole
-
-_LANGUAGE_CODE = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}")
 
 
 class EncoderDecoderFamily(GenerativeFamily):
@@ -31,15 +23,8 @@ class EncoderDecoderFamily(GenerativeFamily):
         config = self.generation_config
         return [config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id]
 
-    def split(self, features: Tensors, sequence: list[int], steps: int) -> tuple[list[int], list[int]]:
+    def prompt_and_path(self, features: Tensors, sequence: list[int], steps: int) -> tuple[list[int], list[int]]:
         return sequence[:-steps], sequence[-steps:]
-
-    def encoder_modules(self, model: Model) -> list[torch.nn.Module]:
-        return [model.get_encoder()]
-
-    def embedding(self, model: Model) -> torch.nn.Module:
-        table: torch.nn.Module = model.get_decoder().embed_tokens
-        return table
 
     def decoder_arguments(self, hidden: torch.Tensor, mask: torch.Tensor | None) -> dict[str, Any]:
         """How the model's `forward()` is told the encoder's output, and the mask of its input."""
@@ -47,7 +32,7 @@ class EncoderDecoderFamily(GenerativeFamily):
 
     def force(
         self, model: Model, features: Tensors, prompt: list[int], path: list[int], encoded: Array | None = None
-    ) -> Output:
+    ) -> Call:
         inputs: dict[str, Any] = self.model_inputs(features, model)
         rows = len(next(iter(inputs.values())))
         ids = torch.tensor([prompt + path[:-1]] * rows, device=model.device)
@@ -55,7 +40,23 @@ class EncoderDecoderFamily(GenerativeFamily):
             inputs = self.decoder_arguments(to_tensor(encoded, model), inputs.get("attention_mask"))
         with captured_outputs(self.encoder_modules(model)) as seen:
             logits = model(**inputs, decoder_input_ids=ids, use_cache=False).logits
-        return Output(to_array(logits[:, len(prompt) - 1 :]), seen[-1] if seen else encoded)
+        return Call(
+            features, encoded_as(seen[-1] if seen else encoded), to_array(logits[:, len(prompt) - 1 :]), prompt, path
+        )
+
+
+class EncoderDecoderSplit(EncoderDecoderFamily, Split):
+    has_stock_encoder = True
+
+    def model_shape(self) -> ModelShape:
+        return ModelShape(self.cache_shape, self.positions)
+
+    def encoder_modules(self, model: Model) -> list[torch.nn.Module]:
+        return [model.get_encoder()]
+
+    def embedding(self, model: Model) -> torch.nn.Module:
+        table: torch.nn.Module = model.get_decoder().embed_tokens
+        return table
 
     @property
     def cache_shape(self) -> tuple[int, int]:
@@ -120,66 +121,3 @@ class EncoderDecoderFamily(GenerativeFamily):
             "embed": embed_graph(model, self.embedding(model)),
             "decoder": TorchGraph(model, decode, decoder_inputs, decoder_outputs),
         }
-
-
-class TextFamily(EncoderDecoderFamily):
-    takes: ClassVar[CaseKind] = "text"
-    auto_class: ClassVar[str] = "AutoModelForSeq2SeqLM"
-
-    @cached_property
-    def _language_ids(self) -> dict[str, int]:
-        """Of NLLB, M2M100 and mBART, by language code."""
-        if not hasattr(self.tokenizer, "src_lang"):
-            return {}
-        added = self.tokenizer.get_added_vocab()
-        return dict(getattr(self.tokenizer, "lang_code_to_id", {})) | {
-            token: number for token, number in added.items() if _LANGUAGE_CODE.fullmatch(token)
-        }
-
-    def language_settings(self) -> dict[str, Any]:
-        if not (self.settings.language and self._language_ids):
-            return {}
-        # The first mBART starts its decoder with the language. The others force it after the start token.
-        setting = (
-            "decoder_start_token_id" if type(self.tokenizer).__name__ == "MBartTokenizer" else "forced_bos_token_id"
-        )
-        token = self._language_ids[model_code(self.settings.language, self._language_ids)]
-        if self.settings.generate.get(setting, token) != token:
-            raise LanguageError(f"generate.{setting} names another language than {self.settings.language!r}.")
-        return {setting: token}
-
-    def check_language(self) -> None:
-        self.language_settings()
-        self.encode(["a"])
-
-    def _with_target_code(self, text: str) -> str:
-        """A Marian model with several target languages reads `>>fr<<` before the text."""
-        codes = [code.strip("<>") for code in getattr(self.tokenizer, "supported_language_codes", ())]
-        if not (codes and self.settings.language) or text.startswith(">>"):
-            return text
-        return f">>{model_code(self.settings.language, codes)}<< {text}"
-
-    def encode(self, texts: Sequence[str]) -> Any:
-        if self._language_ids:
-            # All languages share one tokenizer, so its saved language is kept for the cases that give none.
-            saved = vars(self.tokenizer).setdefault("saved_src_lang", self.tokenizer.src_lang)
-            source = self.settings.source_language
-            self.tokenizer.src_lang = model_code(source, self._language_ids) if source else saved
-        return self.tokenizer(list(map(self._with_target_code, texts)), padding=True, return_tensors="np")
-
-    def vocabularies(self) -> dict[str, dict[int, str]]:
-        tables = super().vocabularies()
-        if not getattr(self.tokenizer, "separate_vocabs", False):
-            return tables
-        return {"the target vocabulary": {i: token for token, i in self.tokenizer.target_encoder.items()}} | tables
-
-    def features(self, sources: Sequence[Source]) -> Tensors:
-        prefix = self.own.turns.get("prompt", self.settings.prompt) or ""
-        batch = self.encode([f"{prefix}{text}" for text in sources])
-        if self.positions and (length := batch["input_ids"].shape[1]) > self.positions:
-            raise TooLongError(f"the text has {length} tokens and the model takes {self.positions}: shorten it")
-        return {name: np.asarray(batch[name], np.int64) for name in ("input_ids", "attention_mask")}
-
-    def encoder_examples(self) -> dict[str, Example]:
-        ids = Example(("batch", 2), ("source", 7), dtype=torch.int64)
-        return {"input_ids": ids, "attention_mask": ids}

@@ -3,7 +3,6 @@
 import copy
 from abc import abstractmethod
 from functools import cached_property
-from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +11,14 @@ from pydantic import ValidationError
 from transformers import GenerationConfig, LogitsProcessorList
 
 from harness.arrays import Array, Tensors
-from harness.decoding.beam_watch import BeamWatch
 from harness.decoding.rules import Rules, Search, check_values, invalid_settings, other_settings, unsupported_settings
+from harness.decoding.search import BeamWatch
+from harness.decoding.strategies import Autoregressive, near_paths
 from harness.errors import CannotCheckError
-from harness.families.kinds.family import Family, Model, Output, captured_outputs, reading, to_array, to_torch
-from harness.graphs.layouts.driver import Anatomy
-from harness.trace import Conduct, Stop
+from harness.families.kinds.family import Family, Model, captured_outputs, to_array, to_torch
+from harness.families.kinds.front_end import reading
+from harness.recording import Call, encoded_as
+from harness.trace import DecodingRules
 from harness.wording import nearest
 
 DEFAULT_NEW_TOKENS = 256
@@ -49,7 +50,7 @@ class GenerativeFamily(Family):
     @cached_property
     def file_config(self) -> Any:
         own = self.own.files.generation
-        return _updated(_generation_config(own) if own else self._reference_config, self.own.stated.rules)
+        return _updated(_generation_config(own) if own else self._reference_config, self.own.export_config.rules)
 
     def before_save(self, model: Model) -> None:
         if self.trained.generation not in (None, self.folder):
@@ -94,22 +95,9 @@ class GenerativeFamily(Family):
         """The settings in force that our loop does not implement."""
         return unsupported_settings(self.generation_config)
 
-    @property
-    def beams(self) -> int:
-        return self.rules.num_beams
-
-    @property
-    @abstractmethod
-    def cache_shape(self) -> tuple[int, int]:
-        """Key/value heads and head size."""
-
-    def anatomy(self) -> Anatomy:
-        if unsupported := self.unsupported():
-            raise CannotCheckError(
-                f"our decode loop does not implement {', '.join(unsupported)}. Turn it off in `generate`, "
-                "or check only `merged` and whole runtimes."
-            )
-        return Anatomy(self.cache_shape, self.positions)
+    @cached_property
+    def decoding(self) -> Autoregressive:
+        return Autoregressive(self.rules, self.search, self.unsupported(), self.positions, self.target_ids(_PROBE_TEXT))
 
     def new_token_limit(self, config: Any, prompt_length: int) -> int:
         if config.max_new_tokens is not None:
@@ -125,7 +113,7 @@ class GenerativeFamily(Family):
         """The prompt as the logit rules see it."""
         return prompt
 
-    def conduct(self) -> Conduct:
+    def decoding_rules(self) -> DecodingRules:
         prompt = self.prompt()
         vocabulary = max(self.config.get_text_config(decoder=True).vocab_size, len(self.tokenizer))
         # A key that neither transformers nor the reference knows is some other program's.
@@ -137,7 +125,7 @@ class GenerativeFamily(Family):
             limit = self.new_token_limit(config, len(prompt)) if _sets_a_length(config) else None
             return Rules.of(config).effect(vocabulary, len(prompt)) | others | {"length limit": limit}
 
-        return Conduct(
+        return DecodingRules(
             rules=effect(self.generation_config) | {"length limit": self.search({}, prompt).limit},
             file_rules=effect(self.file_config),
             idle={name: getattr(self.generation_config, name, None) for name in self.idle_settings},
@@ -152,19 +140,6 @@ class GenerativeFamily(Family):
             notes.append(f"The model sets no length limit, so {self.overrides['max_new_tokens']} new tokens is used.")
         return notes
 
-    def stop(self, path: list[int]) -> Stop:
-        return "eos" if path and path[-1] in self.rules.eos_token_id else "length"
-
-    def forced_path(self, features: Tensors, prompt: list[int], steps: int | None) -> list[int]:
-        search = self.search(features, prompt)
-        limit = min(search.limit, (self.positions or 10**6) - len(search.prompt), steps or 1024)
-        return list(islice(cycle(self.target_ids(_PROBE_TEXT)), max(limit, 1)))
-
-    def best_path(self, features: Tensors, prompt: list[int], path: list[int], logits: Array) -> list[int] | None:
-        if self.beams > 1 or self.unsupported():
-            return None
-        return path if self.search(features, prompt).follows(path, logits[0]) else None
-
     def generate_arguments(self) -> dict[str, Any]:
         return {}
 
@@ -172,15 +147,15 @@ class GenerativeFamily(Family):
         return to_torch(features, model)
 
     @abstractmethod
-    def split(self, features: Tensors, sequence: list[int], steps: int) -> tuple[list[int], list[int]]:
+    def prompt_and_path(self, features: Tensors, sequence: list[int], steps: int) -> tuple[list[int], list[int]]:
         """The prompt and the generated ids of a sequence that took at most `steps` steps."""
 
     def canonical(self, encoded: Array, features: Tensors) -> Array:
         """The encoder's output as the decoder is given it."""
         return encoded
 
-    def generate(self, model: Model, features: Tensors) -> Output:
-        greedy, watch = self.beams == 1, BeamWatch(self.rules)
+    def generate(self, model: Model, features: Tensors) -> Call:
+        greedy, watch = self.rules.num_beams == 1, BeamWatch(self.rules)
         model.generation_config = copy.deepcopy(self.generation_config)
         with captured_outputs(self.encoder_modules(model)) as encoded:
             result = model.generate(
@@ -192,13 +167,13 @@ class GenerativeFamily(Family):
                 output_scores=greedy,
             )
         steps = len(result.logits) if greedy else int((result.beam_indices[0] >= 0).sum())
-        prompt, path = self.split(features, result.sequences[0].tolist(), steps)
+        prompt, path = self.prompt_and_path(features, result.sequences[0].tolist(), steps)
         hidden = self.canonical(encoded[-1][:1], features) if encoded else None
         if not greedy:
             logits = self.force(model, features, prompt, path, hidden).logits
-            return Output(logits, hidden, prompt, path, rivals=watch.rivals(path))
+            return Call(features, encoded_as(hidden), logits, prompt, path, rivals=watch.rivals(path))
         logits, scores = (to_array(torch.stack(list(rows), dim=1)) for rows in (result.logits, result.scores))
-        return Output(logits, hidden, prompt, path, scores[0])
+        return Call(features, encoded_as(hidden), logits, prompt, path, rivals=near_paths(path, scores[0]))
 
 
 def _updated(config: Any, settings: dict[str, Any]) -> Any:

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,13 +11,12 @@ import torch
 
 from harness.arrays import Array, Source, Tensors
 from harness.errors import CannotCheckError
-from harness.families.kinds.family import Detect, Model, Output, captured_outputs, to_array, to_tensor, to_torch
+from harness.families.kinds.family import Model, Split, captured_outputs, to_array, to_tensor, to_torch
+from harness.families.kinds.front_end import Detect
 from harness.families.kinds.generative import GenerativeFamily
-from harness.families.kinds.kv_cache import cache_of, tensors_of
-from harness.graphs.cache_names import PAST, PRESENT, cache_names
-from harness.graphs.layouts.driver import Anatomy
-from harness.graphs.protocol import WAVEFORM
-from harness.graphs.torch_graph import Example, TorchGraph, embed_graph
+from harness.graphs.protocol import PAST, PRESENT, WAVEFORM, ModelShape, cache_names
+from harness.graphs.torch_graph import Example, TorchGraph, cache_of, embed_graph, tensors_of
+from harness.recording import Call, encoded_as
 from harness.specs import GraphRole
 
 
@@ -26,7 +24,6 @@ class SpeechLlmFamily(GenerativeFamily):
     """Prompts here hold the audio token once, however many embeddings the clip has."""
 
     auto_class: ClassVar[str] = "AutoModelForSpeechSeq2Seq"
-    has_stock_encoder: ClassVar[bool] = False
     default_system: ClassVar[str | None] = None
     default_prompt: ClassVar[str] = "Transcribe the audio."
     extractor_attribute: ClassVar[str] = "feature_extractor"
@@ -66,8 +63,8 @@ class SpeechLlmFamily(GenerativeFamily):
         return str(text)
 
     def prompt(self, detect: Detect | None = None) -> list[int]:
-        if self.own.stated.prompt_ids:
-            before, after = self.own.stated.prompt_ids
+        if self.own.export_config.prompt_ids:
+            before, after = self.own.export_config.prompt_ids
             return [*before, self.audio_token_id, *after]
         return list(self.tokenizer(self.chat)["input_ids"])
 
@@ -97,7 +94,7 @@ class SpeechLlmFamily(GenerativeFamily):
         count = self.audio_tokens(features) // len(features["input_ids"]) if features else 1
         return [token for token in prompt for _ in range(count if token == self.audio_token_id else 1)]
 
-    def split(self, features: Tensors, sequence: list[int], steps: int) -> tuple[list[int], list[int]]:
+    def prompt_and_path(self, features: Tensors, sequence: list[int], steps: int) -> tuple[list[int], list[int]]:
         ids, audio = sequence[:-steps], self.audio_token_id
         prompt = [token for before, token in zip([None, *ids], ids, strict=False) if not before == token == audio]
         return prompt, sequence[-steps:]
@@ -106,13 +103,9 @@ class SpeechLlmFamily(GenerativeFamily):
         counts = (features["input_ids"] == self.audio_token_id).sum(axis=1)
         return np.concatenate([rows[:count] for rows, count in zip(encoded, counts, strict=True)])
 
-    def embedding(self, model: Model) -> torch.nn.Module:
-        table: torch.nn.Module = model.get_input_embeddings()
-        return table
-
     def force(
         self, model: Model, features: Tensors, prompt: list[int], path: list[int], encoded: Array | None = None
-    ) -> Output:
+    ) -> Call:
         inputs = self.model_inputs(features, model)
         forced = inputs["input_ids"].new_tensor([path[:-1]] * len(inputs["input_ids"]))
         ids = torch.cat([inputs["input_ids"], forced], dim=1)
@@ -121,23 +114,31 @@ class SpeechLlmFamily(GenerativeFamily):
             inputs["input_ids"] = ids
         else:
             is_audio = ids == self.audio_token_id
-            embeds = self.embedding(model)(ids.masked_fill(is_audio, 0))
+            embeds = model.get_input_embeddings()(ids.masked_fill(is_audio, 0))
             embeds[is_audio] = to_tensor(encoded, model)
             inputs = {"inputs_embeds": embeds}
         inputs |= {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
         with captured_outputs(self.encoder_modules(model)) as seen:
             logits = model(**inputs, use_cache=False).logits
-        return Output(to_array(logits[:, -len(path) :]), self.canonical(seen[-1], features) if seen else encoded)
+        hidden = self.canonical(seen[-1], features) if seen else encoded
+        return Call(features, encoded_as(hidden), to_array(logits[:, -len(path) :]), prompt, path)
+
+
+class SpeechLlmSplit(SpeechLlmFamily, Split):
+    def model_shape(self) -> ModelShape:
+        return ModelShape(
+            self.cache_shape, self.positions, self.audio_token_id, self.own.export_config.normalises_waveform
+        )
+
+    def embedding(self, model: Model) -> torch.nn.Module:
+        table: torch.nn.Module = model.get_input_embeddings()
+        return table
 
     @property
     def cache_shape(self) -> tuple[int, int]:
         text = self.config.text_config
         head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         return text.num_key_value_heads, head_size
-
-    def anatomy(self) -> Anatomy:
-        normalises = self.own.stated.normalises_waveform
-        return replace(super().anatomy(), audio_token=self.audio_token_id, normalises_waveform=normalises)
 
     def encoder_graph(self, model: Model) -> TorchGraph:
         """Features to `audio_embeds`, and to `audio_embeds_lens` if those are padded."""

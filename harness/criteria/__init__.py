@@ -1,1 +1,0 @@
-"""What counts as close enough. Running reads it to know where to look closer, and judging applies it."""

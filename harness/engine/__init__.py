@@ -1,1 +1,0 @@
-"""What runs where: plan, cache and workers."""

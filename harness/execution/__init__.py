@@ -1,0 +1,1 @@
+"""The cache, worker processes and Dask. It runs keyed functions, and knows nothing of models."""

@@ -1,0 +1,185 @@
+"""A model's front end: its files and languages, and how they turn a case into features, a prompt and text."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import transformers
+
+from harness.arrays import Array, Source, Tensors
+from harness.clips.case import Case, CaseKind
+from harness.errors import CannotCheckError, describe
+from harness.model_files import ModelFiles, OwnFiles, trained_files
+from harness.specs import Settings
+
+Detect = Callable[[list[int]], Array]
+"""The logits that follow some ids."""
+_FILES_OF = {
+    "AutoConfig": "config.json",
+    "AutoTokenizer": "tokenizer files",
+    "AutoFeatureExtractor": "preprocessor config",
+    "AutoProcessor": "processor config",
+}
+# Without its vocabulary file, a tokenizer loads all the same, with little but its special tokens.
+_FEWEST_WORDS = 10
+
+
+@contextmanager
+def reading(folder: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise CannotCheckError(
+            f"{folder}: its {what} cannot be loaded. Look for a file that is missing or damaged.\n{describe(error)}"
+        ) from None
+
+
+class FrontEnd:
+    takes: ClassVar[CaseKind] = "audio"
+
+    def __init__(self, folder: Path, settings: Settings, adapter: Path | None = None) -> None:
+        self.folder, self.settings, self.adapter = folder, settings, adapter
+        self.own = OwnFiles()
+        self.trained = trained_files(folder, adapter)
+        self._loaded: dict[tuple[str, Path], Any] = {}
+        self._by_languages: dict[tuple[str | None, str | None], Self] = {}
+
+    def _copy(self, settings: Settings, own: OwnFiles) -> Self:
+        """Shares the files that are loaded, and nothing that was worked out from them."""
+        family = object.__new__(type(self))
+        family.folder, family.settings, family.adapter = self.folder, settings, self.adapter
+        family.own, family.trained, family._loaded, family._by_languages = own, self.trained, self._loaded, {}
+        return family
+
+    def with_files(self, own: OwnFiles) -> Self:
+        return self._copy(self.settings, own)
+
+    def with_settings(self, settings: Settings) -> Self:
+        return self._copy(settings, self.own)
+
+    def for_case(self, case: Case) -> Self:
+        """The same model, told that case's languages."""
+        languages = case.language or self.settings.language, case.source_language or self.settings.source_language
+        if languages not in self._by_languages:
+            settings = replace(self.settings, language=languages[0], source_language=languages[1])
+            self._by_languages[languages] = self.with_settings(settings)
+        return self._by_languages[languages]
+
+    def for_configs(self, seed: Case) -> Self:
+        """Under which two models' configs are compared. A tokenizer's own languages do not count if cases give some."""
+        return self.for_case(seed) if self.takes == "text" else self
+
+    @property
+    def files(self) -> ModelFiles:
+        return self.own.files.over(self.trained)
+
+    def load(self, auto_class: str, folder: Path | None) -> Any:
+        key = auto_class, folder or self.folder
+        if key not in self._loaded:
+            with reading(key[1], _FILES_OF[auto_class]):
+                loader = getattr(transformers, auto_class)
+                self._loaded[key] = loader.from_pretrained(key[1], **self._load_options(auto_class, key[1]))
+        return self._loaded[key]
+
+    def _load_options(self, auto_class: str, folder: Path) -> dict[str, Any]:
+        options: dict[str, Any] = {"trust_remote_code": self.settings.trust_remote_code}
+        if auto_class == "AutoTokenizer" and not (folder / "config.json").exists():
+            # An older tokenizer_config.json does not name its class.
+            options["config"] = self.config
+        return options
+
+    @property
+    def config(self) -> Any:
+        """The reference's. A checkpoint's own is loaded with its weights."""
+        return self.load("AutoConfig", self.trained.config)
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.load("AutoTokenizer", self.files.tokenizer)
+
+    @property
+    def extractor(self) -> Any:
+        return self.load("AutoFeatureExtractor", self.files.extractor)
+
+    @property
+    def sample_rate(self) -> int:
+        """The reference's: a candidate that expects another rate must fail, not get other samples."""
+        if self.takes != "audio":
+            return 0
+        return int((self.with_files(OwnFiles()) if self.own.files.extractor else self).extractor.sampling_rate)
+
+    @property
+    def window(self) -> int | None:
+        """The most samples that one pass hears."""
+        return None
+
+    def boundaries(self) -> dict[str, list[int]]:
+        """Lengths at which the model's padding or blocking changes, by what they are the edge of."""
+        return {}
+
+    def features(self, sources: Sequence[Source]) -> Tensors:
+        """The model's input for a padded batch. The first entry is the main one."""
+        batch = self.extractor(list(sources), sampling_rate=self.sample_rate, padding=True, return_tensors="np")
+        return {name: np.asarray(batch[name]) for name in sorted(batch, key=lambda name: "mask" in name)}
+
+    def encode(self, texts: Sequence[str]) -> Any:
+        """A text model's tokenizer, told the languages."""
+        raise NotImplementedError
+
+    def with_own_prompt(self, features: Tensors) -> Tensors:
+        """Another family's features, with this one's prompt if they hold one."""
+        return features
+
+    def audio_tokens(self, features: Tensors) -> int | None:
+        return None
+
+    def prompt(self, detect: Detect | None = None) -> list[int]:
+        return []
+
+    @property
+    def detects_language(self) -> bool:
+        """Whether the prompt depends on the audio."""
+        return False
+
+    def language_choices(self) -> list[int]:
+        """The ids among which the model detects the language."""
+        return []
+
+    def detection_prompt(self) -> list[int] | None:
+        """The ids after which the model names the language, if it can."""
+        return None
+
+    def text(self, tokens: list[int]) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True)).strip()
+
+    def target_ids(self, text: str) -> list[int]:
+        """As the decoder would give them."""
+        # A multilingual tokenizer takes `text_target` only with a target language, and has one vocabulary anyway.
+        side = "text" if hasattr(self.tokenizer, "src_lang") else "text_target"
+        return list(self.tokenizer(**{side: text}, add_special_tokens=False)["input_ids"])
+
+    def vocabularies(self) -> dict[str, dict[int, str]]:
+        """The tokenizer's tables. The one that ids are decoded with comes first."""
+        return {"the tokenizer": {number: token for token, number in self.tokenizer.get_vocab().items()}}
+
+    def base_tokens(self) -> int:
+        """The size of the base model's own tokenizer, if it has one."""
+        folder = ModelFiles.found_in([self.folder]).tokenizer
+        return len(self.load("AutoTokenizer", folder)) if folder else 0
+
+    def check_tokenizer(self) -> None:
+        known, size = len(self.tokenizer), self.config.get_text_config(decoder=True).vocab_size or 0
+        if known - len(self.tokenizer.added_tokens_decoder) < _FEWEST_WORDS and known < size - _FEWEST_WORDS:
+            raise CannotCheckError(
+                f"{self.files.tokenizer or self.folder}: its tokenizer knows {known} of the model's {size} tokens, "
+                "so every text would be empty. Copy its vocabulary (tokenizer.json, say) into the folder."
+            )
+
+    def check_settings(self) -> None:
+        """Raises if the suite's `generate` is not valid."""
+
+    def check_language(self) -> None:
+        """Raises LanguageError if the model takes a language and cannot be told this one."""

@@ -1,1 +1,0 @@
-"""One small driver for each way of cutting a model into graphs."""

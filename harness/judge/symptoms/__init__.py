@@ -1,1 +1,0 @@
-"""The ways in which one case can fail, a module each."""

@@ -1,0 +1,1 @@
+"""Runs a suite's cases through the reference and then each candidate, in workers and through the cache."""

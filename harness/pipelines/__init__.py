@@ -1,1 +1,0 @@
-"""The things that are compared: each turns a case into a trace."""

@@ -1,0 +1,88 @@
+"""All that the reference did for a case, as plain data. Only the reference's tensors are ever kept."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from harness.arrays import Array, Tensors
+
+HIDDEN = "hidden"
+"""Among an encoder's outputs: its main one."""
+
+_LOGITS = ("logits", "base_logits", "detection_logits")
+
+
+@dataclass
+class Call:
+    """One call of the model: a window of a clip, or a pass of a probe."""
+
+    features: Tensors
+    encoded: Tensors
+    """The encoder's outputs; of a lone graph, all its outputs."""
+    logits: Array = field(default_factory=lambda: np.zeros(0, np.float32))
+    """[batch, steps, vocabulary], before any rule."""
+    prompt: list[int] = field(default_factory=list)
+    path: list[int] = field(default_factory=list)
+    """The id chosen at each step."""
+    base_logits: Array | None = None
+    """Along the same path, without the adapter."""
+    detection_logits: Array | None = None
+    """Those from which the model told the language."""
+    scales: Tensors = field(default_factory=dict)
+    """Of a lone graph: what the error of each value of each output is measured against."""
+    rivals: list[list[int]] = field(default_factory=list)
+    """Other paths that scored almost as well. They go into the trace, and are not stored here."""
+
+    @property
+    def rows(self) -> int:
+        return len(next(iter(self.features.values())))
+
+    @property
+    def hidden(self) -> Array | None:
+        return self.encoded.get(HIDDEN)
+
+    def packed(self) -> Tensors:
+        ids = {"prompt": np.array(self.prompt, np.int64), "path": np.array(self.path, np.int64)}
+        logits = {name: array for name in _LOGITS if (array := getattr(self, name)) is not None}
+        groups = {
+            "features": self.features,
+            "encoded": self.encoded,
+            "ids": ids,
+            "logits": logits,
+            "scales": self.scales,
+        }
+        named = [(f"{group}/{name}", array) for group, tensors in groups.items() for name, array in tensors.items()]
+        # The files keep no order, so the names do.
+        return {f"{number:06}/{name}": array for number, (name, array) in enumerate(named)}
+
+    @classmethod
+    def unpacked(cls, flat: Tensors) -> "Call":
+        groups: dict[str, Tensors] = defaultdict(dict)
+        for key in sorted(flat):
+            _, group, name = key.split("/", 2)
+            groups[group][name] = flat[key]
+        prompt, path = (groups["ids"][name].tolist() for name in ("prompt", "path"))
+        base, detection = (groups["logits"].get(name) for name in _LOGITS[1:])
+        logits = groups["logits"]["logits"]
+        return cls(groups["features"], groups["encoded"], logits, prompt, path, base, detection, groups["scales"])
+
+
+def encoded_as(hidden: Array | None) -> Tensors:
+    return {} if hidden is None else {HIDDEN: hidden}
+
+
+Keep = Callable[[Call], None]
+"""Stores a call as soon as it is made."""
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Its calls are read one at a time, so that a long clip takes no more memory than a short one."""
+
+    calls: int
+    read: Callable[[int], Call]
+
+    def __iter__(self) -> Iterator[Call]:
+        return map(self.read, range(self.calls))

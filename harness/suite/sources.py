@@ -1,0 +1,206 @@
+"""Turns the names in a suite into folders on this machine, and lists the files in them that matter."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from harness.errors import CannotCheckError, describe
+from harness.files import is_lfs_pointer, read_json, typed_path
+from harness.graphs.discovery import choose_graphs, find_graphs
+from harness.model_files import ADAPTER_CONFIG, CONFIG_PATTERNS
+from harness.specs import Precision
+from harness.suite.config import Suite
+from harness.wording import names
+
+_PICKLED_WEIGHTS = ("pytorch_model*.bin", "adapter_model.bin", "adapter.*.bin")
+_BASE_WEIGHTS = ("model", "pytorch_model")
+_HALF: dict[object, Precision] = {"float16": "fp16", "F16": "fp16", "bfloat16": "bf16", "BF16": "bf16"}
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def local(name: str, root: Path) -> Path:
+    return root / typed_path(name)
+
+
+def is_hub_id(key: str, name: str, root: Path) -> bool:
+    # `dist/onnx` beside an existing `dist` is a path, and not something to ask the hub for.
+    is_in_a_folder = "/" in name and local(name, root).parent.is_dir() and key != "model"
+    return bool(_HUB_ID.fullmatch(name)) and not (is_in_a_folder or local(name, root).exists())
+
+
+def _download(key: str, name: str, root: Path, revision: str | None, patterns: list[str]) -> Path:
+    if not is_hub_id(key, name, root):
+        raise CannotCheckError(f"{key}: {local(name, root)} does not exist.")
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with disable_progress_bars():
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except Exception as error:
+        reason = str(error.__cause__ or error).strip().splitlines()[0]
+        raise CannotCheckError(
+            f"{key}: {name!r} is no folder in {root}, and could not be fetched from the Hugging Face Hub ({reason}). "
+            "Check the name, the network and, for a private model, your login."
+        ) from None
+
+
+@dataclass(frozen=True)
+class Named:
+    """A folder, a file or a hub id, under the suite's key that gives it."""
+
+    key: str
+    name: str
+    revision: str | None = None
+
+
+def config_folder(named: Named, root: Path) -> Path:
+    """All of a model but its weights."""
+    path = local(named.name, root)
+    return path if path.exists() else _download(named.key, named.name, root, named.revision, list(CONFIG_PATTERNS))
+
+
+def reference_names(suite: Suite, root: Path) -> tuple[Named, Named | None]:
+    """The base model and the adapter. `model` may be an adapter's folder, which names its base."""
+    model = Named("model", suite.model, suite.revision)
+    adapter = Named("adapter", suite.adapter) if suite.adapter else None
+    folder = config_folder(model, root)
+    if not (folder / ADAPTER_CONFIG).exists():
+        return model, adapter
+    if (folder / "config.json").exists() and _has_base_weights(model, folder, root):
+        return model, adapter or model
+    if adapter:
+        raise CannotCheckError(f"model: {folder} holds only an adapter, and `adapter` gives another. Name its base.")
+    config = read_json(folder / ADAPTER_CONFIG)
+    base = config.get("base_model_name_or_path") or ""
+    if not (base and (local(base, root).is_dir() or is_hub_id("model", base, root))):
+        raise CannotCheckError(
+            f"model: {folder} holds an adapter, whose base model ({base or 'not named'}) is not here. "
+            "Give the base as `model`, and this folder as `adapter`."
+        )
+    return Named("model", base, config.get("revision")), model
+
+
+def _has_base_weights(model: Named, folder: Path, root: Path) -> bool:
+    files = folder.iterdir() if local(model.name, root).exists() else _hub_files(model.name, folder)
+    return any(file.suffix in (".safetensors", ".bin") and file.name.startswith(_BASE_WEIGHTS) for file in files)
+
+
+def model_folder(named: Named, root: Path) -> Path:
+    """Enough of the reference to tell which pipelines apply."""
+    folder = config_folder(named, root)
+    if folder.is_dir() and not (folder / "config.json").exists():
+        raise CannotCheckError(f"model: {folder} has no config.json.")
+    if folder.is_file() and folder.suffix.lower() != ".onnx":
+        raise CannotCheckError(f"model: {folder} is a file. Give the checkpoint's folder, or an .onnx file.")
+    return folder
+
+
+def adapter_folder(named: Named, root: Path) -> Path:
+    if not ((folder := config_folder(named, root)) / ADAPTER_CONFIG).is_file():
+        raise CannotCheckError(
+            f"adapter: {folder} has no {ADAPTER_CONFIG}. Give the folder that save_pretrained() wrote."
+        )
+    return folder
+
+
+def weights_folder(named: Named, root: Path, is_adapter: bool = False) -> Path:
+    key, folder = named.key, local(named.name, root)
+    if not folder.exists():
+        folder = _download(key, named.name, root, named.revision, [*CONFIG_PATTERNS, "*.safetensors"])
+        if not any(folder.glob("*.safetensors")):
+            folder = _download(key, named.name, root, named.revision, list(_PICKLED_WEIGHTS))
+    has_weights = any(file.name.startswith("adapter_") == is_adapter for file in weight_files(folder))
+    if not (is_adapter or has_weights) and (folder / ADAPTER_CONFIG).exists():
+        raise CannotCheckError(
+            f"{key}: {folder} holds only an adapter: nothing was merged. "
+            "Call merge_and_unload() before save_pretrained(), or give this folder as `adapter`."
+        )
+    if not (is_adapter or (folder / "config.json").is_file()):
+        raise CannotCheckError(f"{key}: {folder} has no config.json. Give the folder that save_pretrained() wrote.")
+    if not has_weights:
+        raise CannotCheckError(f"{key}: {folder} has no weights (.safetensors or .bin).")
+    return folder
+
+
+def whole_folder(named: Named, root: Path) -> Path:
+    folder = local(named.name, root)
+    return folder if folder.is_dir() else _download(named.key, named.name, root, named.revision, ["*"])
+
+
+def stored_precision(folder: Path) -> Precision:
+    """What from_pretrained() loads it as: the config's dtype, or else its tensors'."""
+    config = read_json(folder / "config.json")
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    for file in sorted(folder.glob("model*.safetensors"))[: not dtype]:
+        with safe_open(file, "numpy") as tensors:
+            stored = (tensors.get_slice(name).get_dtype() for name in tensors.keys())  # noqa: SIM118
+            dtype = next((one for one in stored if "F" in one), None)
+    return _HALF.get(dtype, "fp32")
+
+
+def graph_paths(name: str, root: Path, variant: str | None) -> tuple[Path, list[Path], list[Path]]:
+    """An export's folder, the graphs to run, and all the graphs that it holds."""
+    path = local(name, root)
+    if path.is_file():
+        return path.parent, [path], [path]
+    if path.is_dir():
+        return path, find_graphs(path, variant), _graphs_among(path, path.rglob("*"))
+    folder = _download("onnx", name, root, None, list(CONFIG_PATTERNS))
+    # A repository often holds many precisions, of which only one is wanted.
+    files = _hub_files(name, folder)
+    graphs = choose_graphs(folder, files, variant)
+    stems = [graph.relative_to(folder).with_suffix("").as_posix() for graph in graphs]
+    _download("onnx", name, root, None, [stem + ending for stem in stems for ending in (".onnx*", ".weights", ".data")])
+    return folder, graphs, _graphs_among(folder, files)
+
+
+def _graphs_among(folder: Path, files: Iterable[Path]) -> list[Path]:
+    graphs = (file for file in files if file.suffix.lower() in (".onnx", ".ort") and not file.is_dir())
+    return sorted(file for file in graphs if not any(part.startswith(".") for part in file.relative_to(folder).parts))
+
+
+def _hub_files(name: str, snapshot: Path) -> list[Path]:
+    """Where the repository's files will lie; without the network, those that are there."""
+    from huggingface_hub import list_repo_files
+    from huggingface_hub.errors import HfHubHTTPError
+
+    try:
+        return [snapshot / file for file in list_repo_files(name, revision=snapshot.name)]
+    except HfHubHTTPError as error:
+        raise CannotCheckError(f"{name}: the Hugging Face Hub does not list its files: {describe(error)}") from None
+    except Exception:
+        # The Hub's client has no one class for a network that is down or switched off.
+        return list(snapshot.rglob("*"))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return sorted(file for pattern in ("*.safetensors", *_PICKLED_WEIGHTS) for file in folder.glob(pattern))
+
+
+def require_real(file: Path) -> None:
+    try:
+        if is_lfs_pointer(file):
+            raise CannotCheckError(f"{file}: is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    except OSError as error:
+        raise CannotCheckError(f"{file}: cannot be read: {error.strerror}") from None
+
+
+def require_whole_weights(folder: Path) -> None:
+    """From the files' headers. A pickle has none, and shows a cut only when it is loaded."""
+    for file in sorted([*folder.glob("model*.safetensors"), *folder.glob("adapter_model.safetensors")]):
+        try:
+            with safe_open(file, "numpy"):
+                pass
+        except SafetensorError as error:
+            raise CannotCheckError(
+                f"{file}: is cut short, or is no safetensors file ({error}). Copy it again."
+            ) from None
+    index = folder / "model.safetensors.index.json"
+    if index.exists() and not (folder / "model.safetensors").exists():
+        shards = sorted(set(read_json(index).get("weight_map", {}).values()))
+        if missing := [shard for shard in shards if not (folder / shard).exists()]:
+            raise CannotCheckError(f"{index}: names {names(missing)}, which the folder lacks. Copy all of the model.")
