@@ -7,7 +7,7 @@ from pydantic import BaseModel, model_validator
 Verdict = Literal["pass", "fail", "error"]
 Stage = Literal[
     "reference", "weights", "features", "prompt", "encoder", "embed", "prefill", "step",
-    "rules", "text", "golden", "wer", "graph",
+    "rules", "text", "timing", "golden", "wer", "graph",
 ]  # fmt: skip
 Code = Literal[
     "weights-missing", "adapter-not-loaded", "adapter-idle", "input-ignored", "not-repeatable", "noisy-reference",
@@ -96,10 +96,20 @@ class Divergence(BaseModel):
     """How far apart `native` scored the two tokens."""
 
 
+class Segment(BaseModel):
+    """A stretch of a clip, in seconds from its start, and what was said in it."""
+
+    start: float
+    end: float
+    text: str
+
+
 class CaseResult(BaseModel):
     status: Status = "pass"
     text: str | None = None
     """None for probes, and when the pipeline gave nothing."""
+    segments: list[Segment] = []
+    """Of a clip that was decoded with timestamps."""
     stop: str | None = None
     stage: Stage | None = None
     step: int | None = None

@@ -42,7 +42,8 @@ def test_init_rebases_the_path_of_an_export_that_is_yet_to_be_made(tmp_path):
 
 
 def test_init_writes_nothing_for_bad_input(tmp_path):
-    assert equiv(tmp_path, *INIT).status == 2
+    outcome = equiv(tmp_path, *INIT)
+    assert outcome.status == 2 and "clips.jsonl does not exist" in outcome.output
     assert not (tmp_path / "equivalence.toml").exists()
 
 
@@ -50,7 +51,7 @@ def test_accept_records_from_an_artefact_without_the_model(tmp_path):
     ci, laptop = tmp_path / "ci", tmp_path / "laptop"
     ci.mkdir()
     write_project(ci)
-    assert run(ci).status == 1
+    assert [finding.code for finding in run(ci).findings] == ["golden-missing"]
     shutil.copytree(ci, laptop)
     write_project(laptop, model=tmp_path / "absent" / MARIAN.name)
     outcome = equiv(laptop, "accept", (laptop / "reports").rename(laptop / "artefact"))
@@ -122,7 +123,7 @@ def test_export_writes_nothing_when_the_check_fails(tmp_path, exported):
         rows["es_1"]["target_text"] = "Not what it says."
     flags = ("--model", MARIAN, "--clips", "clips.jsonl", "--max-wer", "0", "--no-probes")
     outcome = equiv(tmp_path, "export", *flags, "--out", "dist")
-    assert outcome.status == 1
+    assert outcome.status == 1 and [finding.code for finding in outcome.findings] == ["wer-limit"]
     assert "Nothing was written" in outcome.output
     assert sorted(path.name for path in tmp_path.iterdir()) == ["clips.jsonl", "reports"]
 
@@ -132,7 +133,8 @@ def test_export_never_overwrites(tmp_path, out):
     write_project(tmp_path)
     (tmp_path / "dist").mkdir()
     (tmp_path / "dist" / "mine.txt").write_text("mine")
-    assert equiv(tmp_path, "export", "--out", out).status == 2
+    outcome = equiv(tmp_path, "export", "--out", out)
+    assert outcome.status == 2 and "is not empty" in outcome.output
     assert [file.read_text() for file in (tmp_path / "dist").iterdir()] == ["mine"]
 
 

@@ -35,9 +35,9 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path):
 @pytest.mark.parametrize("name", ["../up", "/root", "a/b", "a\\b", "..", ""])
 def test_a_name_cannot_be_a_path(tmp_path, name):
     write_project(tmp_path, name=name)
-    assert run(tmp_path, "--update").status == 2
+    assert "a name starts with a letter" in run(tmp_path, "--update").results.error
     write_project(tmp_path, extra={name: {"python": "app:run"}})
-    assert run(tmp_path, "--update").status == 2
+    assert "a name starts with a letter" in run(tmp_path, "--update").results.error
     assert sorted(path.name for path in tmp_path.iterdir()) == ["clips.jsonl", "equivalence.toml", "reports"]
 
 
