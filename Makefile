@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The pure tests, and one run of the gate on a miniature for each part that needs a model.
-QUICK := tests/clips/test_manifests.py tests/decoding tests/judge/test_probes.py tests/judge/test_wer.py \
+QUICK := tests/clips/test_manifests.py tests/decoding/test_decoding.py tests/judge/test_probes.py tests/judge/test_wer.py \
   tests/test_released_formats.py tests/runtimes/test_external.py::test_a_command_for_a_text_model \
   tests/reference/test_adapters.py::test_our_merge_unties_what_pefts_would_spoil
 

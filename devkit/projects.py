@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import soundfile
 import tomli_w
 
 from harness.results import Results
@@ -47,6 +49,16 @@ def our_rows(*ids: str) -> list[Row]:
 
 def write_clips(folder: Path, *ids: str) -> Path:
     return write_rows(folder / "clips.jsonl", our_rows(*ids))
+
+
+def write_long_clip(folder: Path, *ids: str) -> Path:
+    """A manifest of one clip: these, with a second of silence after each."""
+    rows = our_rows(*ids)
+    parts = [np.pad(soundfile.read(row["audio_filepath"])[0], (0, 16000)) for row in rows]
+    folder.mkdir(parents=True, exist_ok=True)
+    soundfile.write(folder / "long.flac", np.concatenate(parts), 16000)
+    text = " ".join(row["text"] for row in rows)
+    return write_rows(folder / "clips.jsonl", [{"audio_filepath": "long.flac", "text": text, "language": "en"}])
 
 
 @contextmanager

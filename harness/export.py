@@ -16,7 +16,7 @@ from harness.judge.suite import Checked
 from harness.model_files import files_to_ship
 from harness.phases.context import Builds, Context
 from harness.progress import Progress
-from harness.specs import EXPORT_SETTINGS, GraphsSpec, ReferenceSpec
+from harness.specs import EXPORT_SETTINGS, LONG_FORM_SETTINGS, GraphsSpec, ReferenceSpec
 from harness.suite.config import Config, Suite
 from harness.suite.options import Options
 from harness.suite.outline import outline
@@ -69,10 +69,14 @@ def _add_configs(folder: Path, reference: ReferenceSpec, merged: Path, suite: Su
     generation = folder / "generation_config.json"
     if suite.generate and generation.exists():
         # The folder should decode as it was checked.
-        settings = {key: value for key, value in suite.generate.items() if key != "do_sample"}
+        settings = {
+            key: value for key, value in suite.generate.items() if key not in ("do_sample", *LONG_FORM_SETTINGS)
+        }
         cleared = {"max_new_tokens": None} if "max_length" in settings else {}
         generation.write_text(json.dumps(read_json(generation) | cleared | settings, indent=2), encoding="utf-8")
     told = suite.model_dump(include={"language", "source_language", "system", "prompt"}, exclude_none=True)
+    if arguments := {key: value for key, value in suite.generate.items() if key in LONG_FORM_SETTINGS}:
+        told["generate"] = arguments
     if reference.language_in_weights and reference.settings.language:
         told["language"] = reference.settings.language
         # Loaded with no arguments, the tokenizer must have the alphabet of the weights beside it.

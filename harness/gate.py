@@ -75,9 +75,8 @@ def _check(
         updates_golden=options.update and header.complete,
         accept_regression=options.accept_regression,
     )
-    checked = SuiteJudge(facts, observations).judge()
-    _require_known(selection.cases, checked.result.cases)
-    return attachments.added_to(checked, observations.reference)
+    _require_known(filter(is_probe, selection.cases), [probe.id for probe in observations.reference.probes])
+    return attachments.added_to(SuiteJudge(facts, observations).judge(), observations.reference)
 
 
 def _require_known(wanted: Iterable[str], known: Collection[str]) -> None:

@@ -1,8 +1,10 @@
 """All that the reference did for a case, as plain data. Only the reference's tensors are ever kept."""
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
@@ -11,7 +13,25 @@ from harness.arrays import Array, Tensors
 HIDDEN = "hidden"
 """Among an encoder's outputs: its main one."""
 
-_LOGITS = ("logits", "base_logits", "detection_logits")
+_ARRAYS = ("logits", "base_logits", "detection_logits", "alignment")
+_FACTS = ("prompt", "path", "outcome", "no_speech", "times")
+
+
+Outcome = Literal["keep", "retry", "skip"]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One try at one window of a clip that is decoded window by window. Lengths are in frames."""
+
+    seek: int
+    frames: int
+    """Of the whole clip, padded to at least one window."""
+    audible_frames: int
+    temperature: float
+    beams: int
+    limit: int
+    """The most new tokens."""
 
 
 @dataclass
@@ -32,6 +52,14 @@ class Call:
     """Those from which the model told the language."""
     scales: Tensors = field(default_factory=dict)
     """Of a lone graph: what the error of each value of each output is measured against."""
+    attempt: Attempt | None = None
+    outcome: Outcome = "keep"
+    no_speech: float = 0.0
+    """The probability that the window holds none, if a threshold asks for it."""
+    alignment: Array | None = None
+    """[tokens, frames]: the attention from which `times` come."""
+    times: list[float] | None = None
+    """When each token starts, in seconds from the window's start."""
     rivals: list[list[int]] = field(default_factory=list)
     """Other paths that scored almost as well. They go into the trace, and are not stored here."""
 
@@ -44,15 +72,10 @@ class Call:
         return self.encoded.get(HIDDEN)
 
     def packed(self) -> Tensors:
-        ids = {"prompt": np.array(self.prompt, np.int64), "path": np.array(self.path, np.int64)}
-        logits = {name: array for name in _LOGITS if (array := getattr(self, name)) is not None}
-        groups = {
-            "features": self.features,
-            "encoded": self.encoded,
-            "ids": ids,
-            "logits": logits,
-            "scales": self.scales,
-        }
+        facts = {name: getattr(self, name) for name in _FACTS} | {"attempt": self.attempt and vars(self.attempt)}
+        arrays = {name: array for name in _ARRAYS if (array := getattr(self, name)) is not None}
+        arrays["facts"] = np.frombuffer(json.dumps(facts).encode(), np.uint8)
+        groups = {"features": self.features, "encoded": self.encoded, "scales": self.scales, "arrays": arrays}
         named = [(f"{group}/{name}", array) for group, tensors in groups.items() for name, array in tensors.items()]
         # The files keep no order, so the names do.
         return {f"{number:06}/{name}": array for number, (name, array) in enumerate(named)}
@@ -63,10 +86,9 @@ class Call:
         for key in sorted(flat):
             _, group, name = key.split("/", 2)
             groups[group][name] = flat[key]
-        prompt, path = (groups["ids"][name].tolist() for name in ("prompt", "path"))
-        base, detection = (groups["logits"].get(name) for name in _LOGITS[1:])
-        logits = groups["logits"]["logits"]
-        return cls(groups["features"], groups["encoded"], logits, prompt, path, base, detection, groups["scales"])
+        fields = json.loads(groups["arrays"].pop("facts").tobytes()) | groups["arrays"]
+        fields["attempt"] = fields["attempt"] and Attempt(**fields["attempt"])
+        return cls(groups["features"], groups["encoded"], scales=groups["scales"], **fields)
 
 
 def encoded_as(hidden: Array | None) -> Tensors:

@@ -13,8 +13,10 @@ Code = Literal[
     "weights-missing", "adapter-not-loaded", "adapter-idle", "input-ignored", "not-repeatable", "noisy-reference",
     "weights-differ", "adapter-strength", "table-differs", "tokenizer-differs", "prompt-differs", "rules-differ",
     "crash", "hang", "shape-differs", "not-finite", "logits-differ", "output-differs",
+    "decision-differs", "times-differ", "timestamps-lost", "long-form-changed",
     "language-differs", "tokens-differ", "text-differs", "tie", "over-budget", "cache-miswired", "derailed",
-    "golden-missing", "golden-differs", "case-removed", "wer-regression", "wer-increase", "wer-limit", "unknown",
+    "golden-missing", "golden-differs", "case-added", "case-removed",
+    "wer-regression", "wer-increase", "wer-limit", "unknown",
 ]  # fmt: skip
 Status = Literal["pass", "fail", "not applicable"]
 Normaliser = Literal["basic", "whisper-english"]
@@ -185,6 +187,10 @@ class GoldenCase(BaseModel):
     audio_tokens: int | None = None
     tokens: list[int]
     ties: list[tuple[int, int | None]] = []
+    segments: list[Segment] = []
+    """If the suite asks for timestamps."""
+    long_form: Literal[True] | None = None
+    """Set if the clip is longer than the window and was decoded sequentially, not in equal parts."""
 
 
 class Golden(BaseModel):

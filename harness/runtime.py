@@ -4,18 +4,23 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.arrays import Array, Source
+from harness.arrays import Array, Source, Tensors
 from harness.clips.audio import load_audio
 from harness.clips.case import Case
 from harness.clips.probes import windows
+from harness.decoding.long_form import Keeper
+from harness.decoding.strategies import detector
 from harness.errors import CannotCheckError
+from harness.families.kinds.family import Family
+from harness.families.kinds.long_form import LongFormFamily
 from harness.files import read_json
 from harness.graphs.discovery import find_graphs
 from harness.graphs.onnx_files import read_signature
+from harness.results import Segment
 from harness.runtimes.graphs.runtime import Graphs
-from harness.runtimes.offers import Host
+from harness.runtimes.offers import Host, Session
 from harness.specs import CPU, EXPORT_SETTINGS, CaseNeeds, GraphsSpec, ReferenceSpec, Settings
-from harness.trace import ReferenceProfile
+from harness.trace import ReferenceProfile, Transcript
 
 
 class ExportedModel:
@@ -32,6 +37,27 @@ class ExportedModel:
 
     def transcribe(self, audio: str | Path | Array, language: str | None = None) -> str:
         """`audio` is a file, or mono float samples at the model's rate."""
+        samples, family = self._samples(audio), self._in_language(language)
+        if isinstance(family, LongFormFamily):
+            return self._long_form(family, samples).text
+        return " ".join(filter(None, (self._decode(family, part) for part in windows(samples, family.window))))
+
+    def segments(self, audio: str | Path | Array, language: str | None = None) -> list[Segment]:
+        """Whisper's transcript with timestamps: each has `start` and `end` in seconds, and `text`."""
+        samples, family = self._samples(audio), self._in_language(language)
+        if not isinstance(family, LongFormFamily):
+            raise CannotCheckError("this model gives no timestamps: use transcribe()")
+        return self._long_form(family.with_generate(return_timestamps=True), samples).segments
+
+    def translate(self, text: str) -> str:
+        if self._family.takes != "text":
+            raise CannotCheckError("this is a speech model: use transcribe()")
+        return self._decode(self._family, text)
+
+    def _in_language(self, language: str | None) -> Family:
+        return self._family.for_case(Case("", self._family.takes, "", language=language))
+
+    def _samples(self, audio: str | Path | Array) -> Array:
         if self._family.takes != "audio":
             raise CannotCheckError("this is a text model: use translate()")
         if isinstance(audio, str | Path):
@@ -40,17 +66,19 @@ class ExportedModel:
             raise CannotCheckError(
                 f"transcribe() takes one channel of floats, not {audio.dtype} of shape {audio.shape}"
             )
-        parts = windows(audio.astype(np.float32), self._family.window)
-        return " ".join(filter(None, (self._decode(part, language) for part in parts)))
+        return audio.astype(np.float32, copy=False)
 
-    def translate(self, text: str) -> str:
-        if self._family.takes != "text":
-            raise CannotCheckError("this is a speech model: use transcribe()")
-        return self._decode(text, None)
+    def _long_form(self, family: LongFormFamily, samples: Array) -> Transcript:
+        clip, audible_frames = family.clip_features(samples)
 
-    def _decode(self, source: Source, language: str | None) -> str:
-        family = self._family.for_case(Case("", self._family.takes, "", language=language))
+        def open_window(seek: int) -> tuple[Tensors, Session]:
+            features = family.window_at(clip, seek)
+            return features, self._graphs.start(family, features, None)[0]
+
+        return family.decode_long((clip.shape[-1], audible_frames), open_window, Keeper(lambda _: None))
+
+    def _decode(self, family: Family, source: Source) -> str:
         features = family.features([source])
         session = self._graphs.start(family, features, None)[0]
-        prompt = family.prompt(lambda ids: session.logits(ids, [0])[0, -1])
+        prompt = family.prompt(detector(session))
         return family.text(family.decoding.tokens(family.decoding.decode(session, features, prompt).path))

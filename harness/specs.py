@@ -14,6 +14,12 @@ CPU = "CPUExecutionProvider"
 EXPORT_SETTINGS = "equivalence.json"
 """In a folder that `equiv export` wrote: the language and prompt that it was checked with."""
 
+LONG_FORM_SETTINGS = (
+    "return_timestamps", "return_token_timestamps", "condition_on_prev_tokens", "prompt_ids", "prompt_condition_type",
+    "temperature", "no_speech_threshold", "logprob_threshold", "compression_ratio_threshold",
+)  # fmt: skip
+"""Keys of `generate` that Whisper takes as arguments, and not all from a generation config."""
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -88,7 +94,7 @@ class Limits:
 
 @dataclass(frozen=True, kw_only=True)
 class CandidateSpec:
-    """A pipeline to check. As it is, a folder that the module `runtime` of `harness.runtimes` opens."""
+    """A pipeline to check, which the module `harness.runtimes.<runtime>` opens. Subclasses add what theirs needs."""
 
     name: str
     runtime: str

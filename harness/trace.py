@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, JsonValue
 
 from harness.crashes import Crash
-from harness.results import Code, Divergence, Stage
+from harness.results import Code, Divergence, Segment, Stage
 
 Stop = Literal["eos", "length", "end"]
 Tie = tuple[int, int | None]
@@ -50,6 +50,16 @@ class Window(Record):
     stage_errors: dict[Stage, float] = {}
     """Of `features` and `encoder`, as a share of the reference's largest value."""
     divergence: Divergence | None = None
+    start: float | None = None
+    """In seconds, if the clip is decoded window by window."""
+    decision: str | None = None
+    """What long-form decoding then did with this window, in words."""
+    decision_gap: float = float("inf")
+    """If that is not what the reference did: how near to a threshold the reference was."""
+    times: list[float] | None = None
+    """When each token starts, in seconds from the window's start."""
+    alignment_error: float = 0.0
+    """How far the attention that gives those times is from the reference's, on average."""
     language_flip: LanguageFlip | None = None
     strength: list[float] = []
     """At each step, how much of the adapter's effect on the logits the candidate has."""
@@ -76,15 +86,33 @@ class Lint(Record):
     lines: dict[Stage, list[str]]
 
 
+class Transcript(Record):
+    """Of a clip that is decoded window by window. Retries and overlaps are in the windows, and not in this."""
+
+    text: str
+    segments: list[Segment]
+    is_long: bool
+    """Whether the clip is longer than one window."""
+    is_timed: bool
+    """Whether the model ended any segment with a timestamp."""
+
+
 class Trace(Record):
     windows: list[Window] = []
+    transcript: Transcript | None = None
     crash: Crash | None = None
     not_applicable: str | None = None
     seconds: float = 0.0
 
     @property
     def text(self) -> str:
+        if self.transcript:
+            return self.transcript.text
         return " ".join(window.text for window in self.windows if window.text)
+
+    @property
+    def segments(self) -> list[Segment]:
+        return self.transcript.segments if self.transcript else []
 
     @property
     def tokens(self) -> list[int]:
@@ -179,6 +207,10 @@ class ReferenceProfile(Record):
     takes_text: bool = False
     sample_rate: int = 16000
     window: int | None = None
+    decodes_long_clips: bool = False
+    """Whether it has a way of its own to hear more than one window."""
+    gives_timestamps: bool = False
+    """Whether the suite asks for them."""
     steps: StepKind = TOKENS
     beams: int = 1
     encoder_digest: str | None = None

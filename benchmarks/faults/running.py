@@ -9,6 +9,7 @@ from typing import Any
 
 from benchmarks.faults.subjects import Subject, silently
 from benchmarks.faults.trial import Bench, Exported, Trial
+from harness.clips.case import is_probe
 from harness.gate import check_suite
 from harness.judge.suite import Checked
 from harness.results import NATIVE, Finding
@@ -69,7 +70,7 @@ def plant(trials: Sequence[Trial], folder: Path, exported: Exported) -> Iterator
 
 
 def _config(subject: Subject, root: Path, keys: dict[str, Any]) -> Config:
-    return Config(root, {subject.name: Suite(clips=str(subject.write_clips(root)), **keys)})
+    return Config(root, {subject.name: Suite(clips=str(subject.write_clips(root)), generate=subject.generate, **keys)})
 
 
 @contextmanager
@@ -95,6 +96,7 @@ def _outcome(trial: Trial, pipeline: str | None, checked: Checked) -> Outcome:
         shows_in_text=any(
             case not in results[name].cases or results[name].cases[case].text != results[NATIVE].cases[case].text
             for name in names
-            for case in trial.subject.cases
+            for case in results[NATIVE].cases
+            if not is_probe(case)
         ),
     )

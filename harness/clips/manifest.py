@@ -31,10 +31,6 @@ class Clips(NamedTuple):
     """A sentence that names the files of a folder that were left out, if any were."""
 
 
-def read_cases(path: Path) -> list[Case]:
-    return read_clips(path).cases
-
-
 def read_clips(path: Path) -> Clips:
     """The cases of a manifest or a folder. One CannotCheckError lists every bad row."""
     problems = Problems()

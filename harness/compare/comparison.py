@@ -10,7 +10,7 @@ from harness.compare.logits import LogitsComparison
 from harness.compare.outputs import OutputsComparison
 from harness.crashes import enter_stage
 from harness.recording import Recording
-from harness.runtimes.offers import GivesLogits, GivesOutputs, GivesText, Host, open_runtime
+from harness.runtimes.offers import GivesLogits, GivesOutputs, GivesText, Host, ReadsFiles, open_runtime
 from harness.trace import CandidateProfile, Trace, Window
 
 
@@ -27,7 +27,7 @@ def comparison_for(host: Host) -> Comparison:
         return LogitsComparison(runtime, host)
     if isinstance(runtime, GivesOutputs):
         return OutputsComparison(runtime, host)
-    assert isinstance(runtime, GivesText), f"{host.spec.runtime} offers nothing that can be compared"
+    assert isinstance(runtime, GivesText), f"{host.spec.runtime} has no `start`, `outputs` or `transcribe` method"
     return _TextComparison(runtime, host)
 
 
@@ -44,6 +44,7 @@ class _TextComparison:
         if item.probe:
             return Trace()
         profile = self.host.profile
+        hears_all = profile.decodes_long_clips or (isinstance(self.runtime, ReadsFiles) and self.runtime.reads_the_file)
         enter_stage("text")
-        batches = item.passes(profile.sample_rate, None if self.runtime.reads_the_file else profile.window)
+        batches = item.passes(profile.sample_rate, None if hears_all else profile.window)
         return Trace(windows=[Window(text=self.runtime.transcribe(source, item.case).strip()) for (source,) in batches])

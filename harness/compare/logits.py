@@ -1,23 +1,25 @@
 """Compares a runtime's logits with the recording's at every step, and lets it choose its own tokens too."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
 
-from harness.arrays import Array, Tensors, log_softmax, relative_error
+from harness.arrays import Array, Tensors
 from harness.clips.case import Case
 from harness.clips.probes import Item
+from harness.compare.calls import compare_call, note_encoder_error, window_for
 from harness.compare.configs import compare_configs
-from harness.compare.summaries import compare_logits, compare_prompt, divergence, step_errors, worst_of
+from harness.compare.long_form import LongFormComparison
+from harness.compare.summaries import compare_prompt, divergence, step_errors, worst_of
 from harness.compare.tables import compare_tables
 from harness.compare.weights import compare_weights
 from harness.crashes import Crash, enter_stage
 from harness.decoding.search import Steps
+from harness.decoding.strategies import detector
 from harness.errors import CandidateError, CannotCheckError, LanguageError, require_resources
 from harness.recording import Call, Recording
 from harness.runtimes.offers import (
-    Caches,
     Generates,
     GivesLogits,
     HoldsTables,
@@ -27,11 +29,7 @@ from harness.runtimes.offers import (
     Session,
     SharesEncoder,
 )
-from harness.tolerances import RUN
 from harness.trace import CandidateProfile, Trace, Window
-
-# An uncached pass rounds all positions on one scale, and so more coarsely than a cached step does.
-_DYNAMIC_SCALES = 4
 
 
 class LogitsComparison:
@@ -51,12 +49,18 @@ class LogitsComparison:
         return profile
 
     def trace(self, item: Item, recording: Recording) -> Trace:
-        own_features = self._own_features(item)
-        return self._run(item, recording, own_features, gives_encoder=False, is_free=not item.probe)
+        if self._host.profile.decodes_long_clips and not item.probe and recording.read(0).attempt:
+            comparison = LongFormComparison(
+                self._runtime, self._host, item, self._has_other_front_end, self._shares_encoder
+            )
+            return _guarded(lambda trace: comparison.run(trace, recording))
+        return _guarded(
+            lambda trace: self._run(trace, item, recording, self._own_features(item), False, not item.probe)
+        )
 
     def replay(self, item: Item, recording: Recording, gives_encoder: bool) -> Trace:
         """Along the recorded tokens, on the recorded features or encoder output."""
-        return self._run(item, recording, None, gives_encoder, is_free=False)
+        return _guarded(lambda trace: self._run(trace, item, recording, None, gives_encoder, decodes=False))
 
     @cached_property
     def _has_other_front_end(self) -> bool:
@@ -79,54 +83,39 @@ class LogitsComparison:
         return bool(digest) and isinstance(self._runtime, SharesEncoder) and digest == self._runtime.encoder_digest()
 
     def _run(
-        self, item: Item, recording: Recording, own: Iterator[Tensors] | None, gives_encoder: bool, is_free: bool
-    ) -> Trace:
-        trace, family = Trace(), self._host.family.for_case(item.case)
-        try:
-            for call in recording:
-                features = _next_features(own) if own else call.features
-                window = Window(prompt=call.prompt, stage_errors={"features": _features_error(features, call.features)})
-                trace.windows.append(window)
-                # The batch probe is left to run the encoder itself.
-                is_same = features is call.features and call.rows == 1 and self._shares_encoder
-                sessions = self._runtime.start(family, features, call.encoded if gives_encoder or is_same else None)
-                results = [self._window(window, session, item, features, call, is_free) for session in sessions]
-                trace.windows[-1] = worst_of(results, len(call.path), self._limits)
-        except NotApplicableError as reason:
-            return Trace(not_applicable=str(reason))
-        except LanguageError as error:
-            # The reference was told this language, so the fault is in the candidate's configs.
-            trace.crash = Crash(message=str(error), stage="prompt")
-        except CannotCheckError:
-            raise
-        except Exception as error:
-            require_resources(error)
-            trace.crash = Crash.of(error)
-        return trace
+        self,
+        trace: Trace,
+        item: Item,
+        recording: Recording,
+        own: Iterator[Tensors] | None,
+        gives_encoder: bool,
+        decodes: bool,
+    ) -> None:
+        family = self._host.family.for_case(item.case)
+        for call in recording:
+            features = _next_features(own) if own else call.features
+            trace.windows.append(window := window_for(features, call))
+            # The batch probe is left to run the encoder itself.
+            is_same = features is call.features and call.rows == 1 and self._shares_encoder
+            sessions = self._runtime.start(family, features, call.encoded if gives_encoder or is_same else None)
+            # The copies share the errors of the features and the encoder, which a crash should leave in the trace.
+            results = [self._window(window.model_copy(), one, item, features, call, decodes) for one in sessions]
+            trace.windows[-1] = worst_of(results, len(call.path), self._limits)
 
     def _window(
-        self, start: Window, session: Session, item: Item, features: Tensors, call: Call, is_free: bool
+        self, window: Window, session: Session, item: Item, features: Tensors, call: Call, decodes: bool
     ) -> Window:
-        family, decoded = self._host.family.for_case(item.case), None
-        _note_encoder_error(start, session, call)
-        window = start.model_copy(update={"graphs": list(session.files)})
-        if is_free and isinstance(session, Steps):
-            compare_prompt(window, family, session, call)
+        family, own = self._host.family.for_case(item.case), None
+        if decodes and isinstance(session, Steps):
+            note_encoder_error(window, session, call)
+            compare_prompt(window, family.prompt(detector(session)), family, session, call)
             decoded = family.decoding.decode(session, features, window.prompt)
-        if decoded and decoded.logits and (window.prompt, decoded.path) == (call.prompt, call.path):
-            logits = np.stack(decoded.logits, axis=1)
-        else:
-            logits = session.logits(call.prompt, call.path)
-        if session.gives_log_probabilities and logits.shape == call.logits.shape:
-            logits = logits + (call.logits - log_softmax(call.logits))
-        _note_encoder_error(start, session, call)
-        steps = family.decoding.steps
-        enter_stage(steps.first, 0 if steps.has_decoder else None)
-        compare_logits(window, logits, call, self._limits.is_reduced)
-        if self._limits.is_reduced and isinstance(session, Caches) and session.has_cache:
-            _compare_cache(window, session, call, logits)
-        if is_free and (decoded or np.isfinite(window.errors).all()):
-            path = decoded.path if decoded else self._own_path(window, session, item, features, call, logits)
+            own = Call(
+                features, {}, np.stack(decoded.logits or [np.zeros((1, 0))], axis=1), window.prompt, decoded.path
+            )
+        logits = compare_call(window, session, call, own, family, self._limits)
+        if decodes and (own or np.isfinite(window.errors).all()):
+            path = own.path if own else self._own_path(window, session, item, features, call, logits)
             family.transcribe(window, path)
             window.divergence = divergence(self._host.reference_family.for_case(item.case), path, logits, call)
         return window
@@ -136,7 +125,7 @@ class LogitsComparison:
     ) -> list[int]:
         """Where one forced pass agrees at every step, decoding would too. The sampled cases show that it runs."""
         family = self._host.family.for_case(item.case)
-        compare_prompt(window, family, session, call)
+        compare_prompt(window, family.prompt(detector(session)), family, session, call)
         path = family.decoding.implied_path(call, logits) if window.prompt == call.prompt else None
         if isinstance(session, Generates) and (path is None or item.is_sampled):
             own = session.generate()
@@ -147,6 +136,24 @@ class LogitsComparison:
         return family.decoding.decode(session, features, window.prompt).path if path is None else path
 
 
+def _guarded(fill: Callable[[Trace], None]) -> Trace:
+    """What the candidate raises is part of its trace, with the windows that came before."""
+    trace = Trace()
+    try:
+        fill(trace)
+    except NotApplicableError as reason:
+        return Trace(not_applicable=str(reason))
+    except LanguageError as error:
+        # The reference was told this language, so the fault is in the candidate's configs.
+        trace.crash = Crash(message=str(error), stage="prompt")
+    except CannotCheckError:
+        raise
+    except Exception as error:
+        require_resources(error)
+        trace.crash = Crash.of(error)
+    return trace
+
+
 def _next_features(own: Iterator[Tensors]) -> Tensors:
     enter_stage("features")
     try:
@@ -154,37 +161,3 @@ def _next_features(own: Iterator[Tensors]) -> Tensors:
     except CannotCheckError as refusal:
         # The reference took the same input, so even a refusal is the candidate's fault.
         raise CandidateError(str(refusal)) from None
-
-
-def _features_error(actual: Tensors, expected: Tensors) -> float:
-    if actual is expected:
-        return 0.0
-    # A mask that is left out hides nothing.
-    return max(relative_error(actual.get(name, np.ones_like(x)), x) for name, x in expected.items())
-
-
-def _note_encoder_error(window: Window, session: Session, call: Call) -> None:
-    for name, expected in call.encoded.items():
-        if (actual := session.encoded.get(name)) is not None:
-            error = 0.0 if actual is expected else relative_error(actual, expected)
-            window.stage_errors["encoder"] = max(error, window.stage_errors.get("encoder", 0.0))
-
-
-def _compare_cache(window: Window, session: Caches, call: Call, cached: Array) -> None:
-    """A wiring fault moves the cached steps further from the uncached pass than rounding does."""
-    uncached = _uncached(session, call, cached)
-    window.cache_errors = step_errors(cached, uncached)
-    noise = step_errors(_uncached(session.shaken(), call, cached), uncached)
-    window.cache_noise = [value * (_DYNAMIC_SCALES if session.rounds_activations else 1) for value in noise]
-
-
-def _uncached(session: Steps, call: Call, cached: Array) -> Array:
-    steps = len(call.path)
-    logits = session.uncached(call.prompt + call.path[:-1])[:, -steps:]
-    if logits.shape[1] == steps:
-        return logits
-    # The graph gives only its last position, so each of the first steps gets a pass of its own.
-    logits = cached.copy()
-    for step in range(min(steps, RUN + 1)):
-        logits[:, step] = session.uncached(call.prompt + call.path[:step])[:, -1]
-    return logits

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from harness.arrays import Array, absolute_error, relative_error, scale_between, step_kl
-from harness.decoding.strategies import Forced
+from harness.decoding.strategies import Forced, detector
 from harness.errors import ShapeError
 from harness.families.kinds.family import Family
 from harness.recording import Call
@@ -47,20 +47,15 @@ def _strength(actual: Array, adapted: Array, base: Array) -> tuple[list[float], 
     return share.tolist(), (np.linalg.norm(found - share[:, None] * effect, axis=-1) / size).tolist()
 
 
-def compare_prompt(window: Window, family: Family, model: Forced, reference: Call) -> None:
-    """Fills in the candidate's own prompt, and tells a flip of the detected language from other differences."""
-
-    def detect(ids: list[int]) -> Array:
-        logits: Array = model.logits(ids, [0])[0, -1]
-        return logits
-
-    window.prompt = family.prompt(detect)
-    expected, start = reference.detection_logits, family.detection_prompt()
-    if expected is None or not start or window.prompt == reference.prompt:
+def compare_prompt(window: Window, prompt: list[int], family: Family, model: Forced, reference: Call) -> None:
+    """Notes the candidate's own prompt, and tells a flip of the detected language from other differences."""
+    window.prompt, expected, start = prompt, reference.detection_logits, family.detection_prompt()
+    if expected is None or not start or prompt == reference.prompt or len(prompt) != len(reference.prompt):
         return
-    if family.prompt(lambda _: expected) == reference.prompt:
-        choices, theirs, ours = family.language_choices(), reference.prompt[len(start)], window.prompt[len(start)]
-        (kl,) = step_kl(detect(start)[None, None, choices], expected[None, None, choices])
+    place, choices = family.language_place(reference.prompt), family.language_choices()
+    theirs, ours = reference.prompt[place], prompt[place]
+    if ours in choices and sum(a != b for a, b in zip(prompt, reference.prompt, strict=True)) == 1 and ours != theirs:
+        (kl,) = step_kl(detector(model)(start)[None, None, choices], expected[None, None, choices])
         window.language_flip = LanguageFlip(gap=float(expected[theirs] - expected[ours]), kl=kl)
 
 
@@ -92,8 +87,7 @@ def divergence(family: Family, path: list[int], logits: Array, reference: Call) 
         return decoding.scores(reference, step, all_logits[0, step])
 
     def gap(step: int) -> float:
-        row = scores(reference.logits, step)
-        return min(abs(float(row[reference.path[step]] - row[path[step]])), _FAR) if path[step] < len(row) else _FAR
+        return min(decoding.gap(reference, step, path[step]), _FAR) if path[step] < reference.logits.shape[-1] else _FAR
 
     def best(all_logits: Array) -> list[Choice]:
         return best_choices(scores(all_logits, step), lambda token: family.tokenizer.decode([token]))

@@ -1,5 +1,6 @@
 """A generation config as rules: which tokens may follow, and when to stop."""
 
+import copy
 import json
 import math
 from itertools import takewhile
@@ -7,7 +8,17 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
-from pydantic import BaseModel, BeforeValidator, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
 from transformers.generation import logits_process
 
 from harness.arrays import Array, log_softmax
@@ -101,6 +112,15 @@ class Rules(BaseModel):
 class _Typed(Rules):
     max_new_tokens: PositiveInt | None = None
     max_length: PositiveInt | None = None
+    temperature: NonNegativeFloat | Annotated[list[NonNegativeFloat], Field(min_length=1)] | None = None
+    return_timestamps: bool | None = None
+    return_token_timestamps: bool | None = None
+    condition_on_prev_tokens: bool | None = None
+    prompt_ids: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
+    prompt_condition_type: Literal["first-segment", "all-segments"] | None = None
+    no_speech_threshold: float | None = None
+    logprob_threshold: float | None = None
+    compression_ratio_threshold: float | None = None
 
 
 def check_values(settings: dict[str, Any]) -> None:
@@ -120,12 +140,16 @@ def invalid_settings(error: ValidationError, place: str) -> CannotCheckError:
 class Search:
     """The rules applied to one prompt."""
 
-    def __init__(self, rules: Rules, prompt: list[int], limit: int, source: Array | None) -> None:
+    def __init__(
+        self, rules: Rules, prompt: list[int], limit: int, source: Array | None, timestamps: Any = None
+    ) -> None:
+        """`timestamps` is a generation config, if Whisper's timestamp rules apply."""
         self.rules = rules
         self.prompt = prompt
         self.limit = limit
         """The most new tokens."""
-        self._processors = _processors(rules, len(prompt), limit, source)
+        self._source, self._timestamps = source, timestamps
+        self._processors = _processors(rules, len(prompt), limit, source, timestamps)
 
     def scores(self, paths: list[list[int]], logits: Array) -> Array:
         """[paths, vocabulary] after the rules."""
@@ -137,6 +161,23 @@ class Search:
 
     def best(self, path: list[int], logits: Array) -> int:
         return int(self.scores([path], logits[None])[0].argmax())
+
+    def timestamp_gap(self, path: list[int], logits: Array, tokens: tuple[int, int]) -> float:
+        """Between a timestamp and a word: all timestamps together are held against the best word."""
+        first = self._timestamps.no_timestamps_token_id + 1 if self._timestamps else 0
+        if not min(tokens) < first <= max(tokens):
+            return math.inf
+        without_that_rule = copy.copy(self._timestamps)
+        without_that_rule._detect_timestamp_from_logprob = False
+        scores = Search(self.rules, self.prompt, self.limit, self._source, without_that_rule).scores(
+            [path], logits[None]
+        )[0]
+        if (
+            tokens[0] not in (best := (scores[:first].argmax(), first + scores[first:].argmax()))
+            or tokens[1] not in best
+        ):
+            return math.inf
+        return abs(float(np.logaddexp.reduce(scores[first:]) - scores[:first].max()))
 
     def beam_gap(self, one: tuple[list[int], Array], other: tuple[list[int], Array]) -> float:
         """How far apart beam search ranks two results, each a path and its logits, in the units of one logit."""
@@ -162,7 +203,7 @@ class Search:
         )
 
 
-def _processors(rules: Rules, start: int, limit: int, source: Array | None) -> list[Any]:
+def _processors(rules: Rules, start: int, limit: int, source: Array | None, timestamps: Any) -> list[Any]:
     """In the order in which generate() applies them."""
     stock: Any = logits_process  # Its annotations reject the arguments that generate() itself passes.
     eos = torch.tensor(rules.eos_token_id, dtype=torch.long)
@@ -196,6 +237,8 @@ def _processors(rules: Rules, start: int, limit: int, source: Array | None) -> l
     if rules.begin_suppress_tokens:
         begin = start + (start == 1 and rules.forced_bos_token_id is not None)
         steps.append(stock.SuppressTokensAtBeginLogitsProcessor(rules.begin_suppress_tokens, begin))
+    if timestamps:
+        steps.append(stock.WhisperTimeStampLogitsProcessor(timestamps, start))
     if rules.renormalize_logits:
         steps.append(stock.LogitNormalization())
     return steps

@@ -1,5 +1,6 @@
 """Greedy and beam search over any decoder, and a way to watch the beam search of stock `generate()`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
@@ -34,10 +35,13 @@ class Decoded:
     """Greedy only: each step's [1, vocabulary]."""
 
 
-def greedy_search(decoder: Steps, prompt: list[int], search: Search) -> Decoded:
+def greedy_search(
+    decoder: Steps, prompt: list[int], search: Search, choose: Callable[[list[int], Array], int] | None = None
+) -> Decoded:
+    """`choose` picks a token in place of the best one, from the path so far and the logits."""
     decoded = Decoded([], [decoder.uncached(prompt)[:, -1]])
     while True:
-        decoded.path.append(search.best(decoded.path, decoded.logits[-1][0]))
+        decoded.path.append((choose or search.best)(decoded.path, decoded.logits[-1][0]))
         if search.ends(decoded.path):
             return decoded
         decoded.logits.append(decoder.step(np.array(decoded.path[-1:])))

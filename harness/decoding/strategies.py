@@ -44,6 +44,11 @@ class Decoding(ABC):
     def scores(self, call: Call, step: int, logits: Array) -> Array:
         """What chooses the token at that step of the call's path."""
 
+    def gap(self, call: Call, step: int, token: int) -> float:
+        """How far the reference was from choosing this token at that step."""
+        scores = self.scores(call, step, call.logits[0, step])
+        return abs(float(scores[call.path[step]] - scores[token]))
+
     @abstractmethod
     def independent(self, steps: list[int]) -> list[int]:
         """Those of these steps whose choice does not follow from an earlier one's."""
@@ -104,8 +109,9 @@ class Autoregressive(Decoding):
                 f"our decode loop does not implement {', '.join(self.unsupported)}. Turn it off in `generate`, "
                 "or check only `merged` and whole runtimes."
             )
-        decoder = model if isinstance(model, Steps) else _Uncached(model)
-        return (beam_search if self.beams > 1 else greedy_search)(decoder, prompt, self.search(features, prompt))
+        return (beam_search if self.beams > 1 else greedy_search)(
+            steps_of(model), prompt, self.search(features, prompt)
+        )
 
     def implied_path(self, call: Call, logits: Array) -> list[int] | None:
         if self.beams > 1 or self.unsupported:
@@ -122,6 +128,10 @@ class Autoregressive(Decoding):
         scores: Array = self.search(call.features, call.prompt).scores([call.path[:step]], logits[None])[0]
         return scores
 
+    def gap(self, call: Call, step: int, token: int) -> float:
+        search, tokens = self.search(call.features, call.prompt), (call.path[step], token)
+        return min(super().gap(call, step, token), search.timestamp_gap(call.path[:step], call.logits[0, step], tokens))
+
     def independent(self, steps: list[int]) -> list[int]:
         return steps[:1]
 
@@ -129,6 +139,10 @@ class Autoregressive(Decoding):
         search = self.search(features, prompt)
         limit = min(search.limit, (self.positions or 10**6) - len(search.prompt), steps or _LONGEST_PROBE)
         return list(islice(cycle(self.probe_tokens), max(limit, 1)))
+
+
+def steps_of(model: Forced) -> Steps:
+    return model if isinstance(model, Steps) else _Uncached(model)
 
 
 class _Uncached:
@@ -157,3 +171,8 @@ def near_paths(path: list[int], scores: Array) -> list[list[int]]:
     others[steps, path] = -np.inf
     close = np.flatnonzero(scores[steps, path] - others.max(axis=-1) < TIE_BAND).tolist()
     return [[*path[:step], int(others[step].argmax()), *path[step + 1 :]] for step in close]
+
+
+def detector(model: Forced) -> Callable[[list[int]], Array]:
+    """Gives the logits that follow some ids, from which a language is told."""
+    return lambda ids: model.logits(ids, [0])[0, -1]

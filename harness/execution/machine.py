@@ -3,6 +3,7 @@
 import hashlib
 import os
 import platform
+import re
 import subprocess
 import sys
 import zlib
@@ -111,8 +112,15 @@ def _library_state(module: str, location: Path) -> str:
     return _stamp(next(filter(Path.exists, (location, *location.parents))))
 
 
+def _runtime_libraries() -> set[str]:
+    """What the runtimes import. A new one brings a library that no list here names."""
+    sources = (file.read_text("utf-8") for file in (Path(__file__).parents[1] / "runtimes").glob("*.py"))
+    imported = {name for source in sources for name in re.findall(r"^\s*(?:import|from) (\w+)", source, re.MULTILINE)}
+    return imported - sys.stdlib_module_names - {"harness"}
+
+
 def _libraries() -> dict[str, list[str]]:
-    modules = (name.replace("-", "_") for name in (*_SHOWN, *_ALSO_COMPUTING, *_ALSO_IMPORTED))
+    modules = (name.replace("-", "_") for name in (*_SHOWN, *_ALSO_COMPUTING, *_ALSO_IMPORTED, *_runtime_libraries()))
     return {module: sorted(_library_state(module, place) for place in _locations(module)) for module in modules}
 
 

@@ -10,35 +10,25 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from harness.arrays import Source, Tensors
 from harness.errors import CannotCheckError, LanguageError
-from harness.families.kinds.encoder_decoder import EncoderDecoderSplit
 from harness.families.kinds.family import Model
 from harness.families.kinds.front_end import Detect
+from harness.families.kinds.long_form import LongFormFamily
 from harness.files import read_json
 from harness.graphs.torch_graph import Example
+from harness.specs import LONG_FORM_SETTINGS
 from harness.trace import DecodingRules
 from harness.wording import nearest
 
-# Each of these makes generate() decode again, or by other rules.
-_LONG_FORM = (
-    "return_timestamps",
-    "no_speech_threshold",
-    "logprob_threshold",
-    "compression_ratio_threshold",
-    "condition_on_prev_tokens",
-)
 _ENGLISH_ONLY_TOKENS = 51864
 
 
-class Whisper(EncoderDecoderSplit):
-    own_settings = ("task", "language", *_LONG_FORM)
+class Whisper(LongFormFamily):
+    own_settings = ("task", "language", *LONG_FORM_SETTINGS)
     prompt_settings = (
         "task", "language", "forced_decoder_ids", "lang_to_id", "task_to_id", "is_multilingual",
         "no_timestamps_token_id",
     )  # fmt: skip
-    idle_settings = ("alignment_heads", "max_initial_timestamp_index", "prev_sot_token_id")
-
-    def _setting(self, name: str) -> Any:
-        return getattr(self.generation_config, name, None)
+    idle_settings = ("alignment_heads", "max_initial_timestamp_index", "prev_sot_token_id", "no_timestamps_token_id")
 
     @property
     def positions(self) -> int:
@@ -56,11 +46,7 @@ class Whisper(EncoderDecoderSplit):
         return {"input_features": batch["input_features"]}
 
     def encoder_examples(self) -> dict[str, Example]:
-        frames = 2 * self.config.max_source_positions
-        return {"input_features": Example(("batch", 2), self.config.num_mel_bins, frames)}
-
-    def unsupported(self) -> list[str]:
-        return super().unsupported() + [name for name in _LONG_FORM if self._setting(name)]
+        return {"input_features": Example(("batch", 2), self.config.num_mel_bins, self.window_frames)}
 
     def new_token_limit(self, config: Any, prompt_length: int) -> int:
         # Whisper's generate() does not count the prompt towards `max_length`.
@@ -120,7 +106,7 @@ class Whisper(EncoderDecoderSplit):
         _ = self._language_token
 
     def generate_arguments(self) -> dict[str, Any]:
-        # Two timestamp tokens in a row would otherwise start a second pass over the window.
+        # One call. Clips that need more are decoded by `generate_long`.
         return {"language": self._language_token, "force_unique_generate_call": True}
 
     def detection_prompt(self) -> list[int] | None:
@@ -152,8 +138,8 @@ class Whisper(EncoderDecoderSplit):
         if task and self._setting("task_to_id"):
             ids.append(self._setting("task_to_id")[task])
         no_timestamps = self._setting("no_timestamps_token_id")
-        if ids[-1:] != [no_timestamps] and not self._setting("return_timestamps"):
-            ids.append(no_timestamps)
+        ids = ids[:-1] if ids[-1:] == [no_timestamps] else ids
+        ids += [] if self._setting("return_timestamps") else [no_timestamps]
         return start + [token_id for token_id in ids if token_id is not None]
 
     def decoding_rules(self) -> DecodingRules:

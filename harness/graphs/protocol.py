@@ -41,6 +41,7 @@ class ModelShape:
 
 PAST = "past_key_values."
 PRESENT = "present."
+CROSS_ATTENTION = "cross_attentions."
 CROSS = (".encoder.", ".cross.")
 """In the names of the cross-attention cache. The first is ours."""
 

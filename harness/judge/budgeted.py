@@ -7,7 +7,7 @@ from functools import cached_property
 
 from harness.clips.case import REPEAT, is_probe
 from harness.diagnose.stage import KEEPS_STATE, BudgetLocator, Locator, repeat_shift
-from harness.judge.criterion import Fault, LogitsCriterion
+from harness.judge.criterion import Fault, LogitsCriterion, times_fault
 from harness.specs import Precision
 from harness.tolerances import BUDGETS, cache_tolerance, first_bad_step, mean_kl, miswired_step, steps_kl, window_of
 from harness.trace import LanguageFlip, Trace
@@ -43,6 +43,16 @@ def overspent(clips: Sequence[Trace], precision: Precision) -> list[str]:
 
 
 def derailed(trace: Trace, native: Trace) -> str | None:
+    if native.transcript:
+        # One window's loop may be put right by a retry, so the whole text counts.
+        ours, theirs = len(trace.text), len(native.text)
+        is_off = ours > 2 * theirs + _SPARE_LETTERS or ours < theirs / 2 - _SPARE_LETTERS / 4
+        what = "loops or runs on" if ours > theirs else "stops early"
+        return f"it {what}: {ours} characters where native has {theirs}" if is_off else None
+    return _derailed_window(trace, native)
+
+
+def _derailed_window(trace: Trace, native: Trace) -> str | None:
     for ours, theirs in zip(trace.windows, native.windows, strict=False):
         if theirs.stop == "length" or ours.language_flip:
             continue
@@ -57,6 +67,9 @@ def derailed(trace: Trace, native: Trace) -> str | None:
 
 # Probes are unnatural inputs, on which rounding costs more than on speech.
 PROBE_ALLOWANCE = 10
+_SPARE_LETTERS = 40
+_MEAN_SHIFT = 0.2
+"""In seconds. Rounding moves a few tokens across a pause; a fault moves most."""
 
 
 class Budgeted(LogitsCriterion):
@@ -115,7 +128,10 @@ class Budgeted(LogitsCriterion):
         if is_probe(case):
             return self._far_off(case, trace)
         problem = derailed(trace, self.native[case])
-        return Fault("derailed", "step", problem) if problem else None
+        if problem:
+            return Fault("derailed", "step", problem)
+        pairs = zip(trace.windows, self.native[case].windows, strict=True)
+        return next(filter(None, (times_fault(ours, theirs, _MEAN_SHIFT) for ours, theirs in pairs)), None)
 
     def _miswired(self, trace: Trace) -> Fault | None:
         if (step := miswired_step(trace, self._cache_tolerance)) is None:

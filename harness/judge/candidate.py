@@ -9,12 +9,12 @@ from harness.judge.budgeted import Budgeted
 from harness.judge.criterion import Criterion
 from harness.judge.exact import Exact
 from harness.judge.findings import FindingsOf
-from harness.judge.rules import idle_differences
+from harness.judge.rules import idle_differences, uses_every_setting
 from harness.judge.strength import strength_of
 from harness.judge.text import SameText, SimilarText
 from harness.judge.wer import Counts, Scorer
 from harness.results import CaseResult, PipelineResult, Stage
-from harness.specs import CandidateSpec, CheckpointSpec
+from harness.specs import CandidateSpec
 from harness.trace import Observations, Trace
 from harness.wording import names
 
@@ -24,7 +24,8 @@ def _short(value: float) -> float:
     return float(f"{min(value, 1e30):.3g}")
 
 
-def criterion_for(observations: Observations, spec: CandidateSpec, scorer: Scorer) -> Criterion:
+def criterion_for(observations: Observations, spec: CandidateSpec, scorer: Scorer | None = None) -> Criterion:
+    """Without a scorer it can say what else to run, and cannot judge a text runtime."""
     if not observations.pipelines[spec.name].profile.gives_logits:
         return SimilarText(observations, spec, scorer) if spec.limits.is_reduced else SameText(observations, spec)
     return (Budgeted if spec.limits.is_reduced else Exact)(observations, spec)
@@ -35,7 +36,7 @@ def transcript_result(case: str, trace: Trace, word_errors: Counts) -> CaseResul
         return CaseResult(status="not applicable", message=trace.not_applicable)
     if trace.crash or is_probe(case):
         return CaseResult()
-    return CaseResult(text=trace.text, stop=trace.stop, word_errors=word_errors.get(case))
+    return CaseResult(text=trace.text, segments=trace.segments, stop=trace.stop, word_errors=word_errors.get(case))
 
 
 class CandidateJudge:
@@ -69,7 +70,9 @@ class CandidateJudge:
         trace = self._run.traces.get(case)
         if reason := self._native[case].not_applicable or (trace and self._criterion.why_not_counted(case)):
             return CaseResult(status="not applicable", message=reason)
-        if not trace or (is_probe(case) and not self._run.profile.gives_logits):
+        if is_probe(case) and not self._run.profile.gives_logits:
+            return CaseResult(status="not applicable", message="it gives only text")
+        if not trace:
             return None
         facts = self._numbers(case, trace) if trace.errors else {}
         if stage and (fault := self._faults[case]):
@@ -96,11 +99,20 @@ class CandidateJudge:
                 "Its rounding is too coarse to tell whether all of the adapter is there: "
                 f"its strength is {strength.value:.2f}, give or take {strength.margin:.2f}."
             )
-        rules = None if isinstance(self._spec, CheckpointSpec) else self._run.profile.decoding_rules
+        pairs = ((one.windows, self._native[case].windows) for case, one in self._run.traces.items() if one.transcript)
+        if any(
+            a.times is None and b.times and a.tokens == b.tokens for x, y in pairs for a, b in zip(x, y, strict=True)
+        ):
+            yield "Word times were not checked: its decoder gives no cross-attention (`cross_attentions.0` and so on)."
+        rules = None if uses_every_setting(self._spec, self._native) else self._run.profile.decoding_rules
         if rules and (idle := idle_differences(rules, self._reference.decoding_rules)):
             yield f"Timestamps were not checked, and its settings for them differ: {names(idle)}."
         skipped: dict[str | None, list[str]] = {}
         for case, one in cases.items():
-            if one.status == "not applicable" and not self._native[case].not_applicable:
+            if (
+                one.status == "not applicable"
+                and self._run.profile.gives_logits
+                and not self._native[case].not_applicable
+            ):
                 skipped.setdefault(one.message, []).append(case)
         yield from (f"{names(cases)} did not count: {why}." for why, cases in skipped.items())

@@ -13,7 +13,7 @@ from harness.judge.rules import prompt_difference
 from harness.results import NATIVE, Code, Stage
 from harness.specs import CandidateSpec
 from harness.tolerances import window_of
-from harness.trace import LanguageFlip, Observations, Trace
+from harness.trace import LanguageFlip, Observations, Trace, Window
 
 ACCEPT_TIES = "`allow_ties = true` accepts such flips."
 # Locating replays a case twice, so a long one is chosen only if no short one fails alike.
@@ -23,6 +23,7 @@ _PLACES: dict[Stage | None, str] = {
     "features": " while preparing the model's input",
     "prompt": " while making its prompt",
     "rules": " in generate(), with its own generation config",
+    "timing": " while timing its tokens",
     "encoder": " in the encoder",
     "embed": " in the embedding graph",
     "prefill": " in the decoder's first call",
@@ -178,7 +179,24 @@ class LogitsCriterion(Criterion):
         place = self.place(step, after, of=len(trace.errors)) if has_step else "its effect on the decoder"
         details = [f"{place}: {size}", *filter(None, [trace.windows[index].pattern])]
         if (flip := trace.divergence) and (flip.step != step or not has_step):
-            details.append(f"the tokens diverge at {self.place(flip.step, flip.after)}")
+            how = "the tokens diverge" if self.steps.has_decoder else "the labels differ most"
+            details.append(f"{how} at {self.place(flip.step, flip.after)}")
         code: Code = "not-finite" if math.isinf(error) else "logits-differ"
         headline, advice = f"{HEADLINES[stage]} differs from native", self.locator.advice(stage, trace)
         return Fault(code, stage, headline, details, step if has_step else None, advice, is_numeric=True)
+
+
+def times_fault(ours: Window, theirs: Window, allowed: float) -> Fault | None:
+    """`allowed` is how many seconds the times of the same tokens may be apart on average."""
+    if not (ours.times and theirs.times) or ours.tokens != theirs.tokens:
+        return None
+    shifts = [abs(one - other) for one, other in zip(ours.times, theirs.times, strict=True)]
+    if sum(shifts) <= allowed * len(shifts):
+        return None
+    worst, start = shifts.index(max(shifts)), theirs.start or 0.0
+    details = [
+        f"{sum(map(bool, shifts))} of {len(shifts)} tokens of the window at {start} s; {theirs.pieces[worst]!r} "
+        f"starts at {start + ours.times[worst]:.2f} s, not {start + theirs.times[worst]:.2f} s"
+    ]
+    advice = "Look at its alignment_heads, and at the order and the values of its cross-attention outputs."
+    return Fault("times-differ", "timing", "the same tokens get other times", details, advice=advice)

@@ -2,15 +2,19 @@
 
 import math
 from functools import cached_property
+from itertools import zip_longest
 
 from harness.clips.case import is_probe
 from harness.diagnose.stage import ExactLocator, Locator
-from harness.judge.criterion import ACCEPT_TIES, Fault, LogitsCriterion
-from harness.results import Stage
+from harness.judge.criterion import ACCEPT_TIES, Fault, LogitsCriterion, times_fault
+from harness.results import NATIVE, Stage
 from harness.tolerances import CEILING, FLOOR, TIMES_NOISE, first_bad_step, tolerance_of
 from harness.trace import LanguageFlip
+from harness.wording import side_by_side
 
 _OTHER_RULES = "it chooses other tokens from the same logits"
+# Attention is standardised before it is aligned, and rounding moves it by far less than this.
+_SAME_ALIGNMENT = 1e-3
 
 
 class Exact(LogitsCriterion):
@@ -27,7 +31,8 @@ class Exact(LogitsCriterion):
     def needs_noise(self) -> set[str]:
         errors = {} if self.limits.tolerance else {case: trace.error for case, trace in self.run.traces.items()}
         far_off = sorted(case for case, error in errors.items() if error > CEILING)
-        # A clip over the ceiling fails whatever its noise, and two tell whose fault it is. Noise can excuse a probe.
+        # A clip over the ceiling fails at any noise, so two suffice to tell whether the reference is to blame.
+        # A probe over it may not count, so each of those is measured.
         return {case for case, error in errors.items() if FLOOR < error <= CEILING} | set(
             far_off if all(map(is_probe, far_off)) else far_off[:2]
         )
@@ -74,8 +79,9 @@ class Exact(LogitsCriterion):
         # After a tie between two languages, nothing more of that window is expected to agree.
         pairs = [pair for pair in zip(trace.windows, native.windows, strict=True) if not pair[0].language_flip]
         if all((ours.tokens, ours.stop) == (theirs.tokens, theirs.stop) for ours, theirs in pairs):
-            differs = any(ours.text != theirs.text for ours, theirs in pairs)
-            return Fault("text-differs", "text", "the same tokens give other text") if differs else None
+            if any(ours.text != theirs.text for ours, theirs in pairs):
+                return Fault("text-differs", "text", "the same tokens give other text")
+            return self._long_form_fault(case) if len(pairs) == len(trace.windows) else None
         if not (flip := trace.divergence):
             detail = f"{len(trace.tokens)} tokens ({trace.stop}) where native has {len(native.tokens)} ({native.stop})"
             return Fault("tokens-differ", "rules", _OTHER_RULES, [detail])
@@ -91,3 +97,26 @@ class Exact(LogitsCriterion):
         if gap <= tolerance:
             return self._tie(stage, what, details, flip.step)
         return Fault("tokens-differ", stage, "it chooses another token", details, flip.step)
+
+    def _long_form_fault(self, case: str) -> Fault | None:
+        trace, native, tolerance = self.run.traces[case], self.native[case], self.tolerance(case)
+        for ours, theirs in zip(trace.windows, native.windows, strict=True):
+            if ours.decision != theirs.decision:
+                details = [f"the window at {theirs.start} s: native {theirs.decision}, and it {ours.decision}"]
+                if ours.decision_gap <= tolerance:
+                    return self._tie("rules", "sides of a threshold", details)
+                return Fault("decision-differs", "rules", "it decides otherwise from the same tokens", details)
+            if (fault := times_fault(ours, theirs, allowed=0)) and ours.alignment_error > _SAME_ALIGNMENT:
+                return fault
+            if fault and (tie := self._tie("timing", "alignments", fault.details)):
+                return tie
+        if trace.text != native.text:
+            return Fault("text-differs", "text", "the same tokens give other text")
+        for one, other in zip_longest(trace.segments, native.segments):
+            if one != other:
+                shown = {
+                    name: f"{s.start} to {s.end} s: {s.text}" if s else ""
+                    for name, s in ((NATIVE, other), (self.spec.name, one))
+                }
+                return Fault("times-differ", "timing", "the same tokens give other segments", side_by_side(shown))
+        return None

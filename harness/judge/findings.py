@@ -4,10 +4,10 @@ from typing import get_args
 
 from harness.clips.case import is_probe, probe_name
 from harness.judge.criterion import Fault
-from harness.judge.rules import rule_differences
+from harness.judge.rules import rule_differences, uses_every_setting
 from harness.judge.strength import Strength, adapter_fault
 from harness.results import NATIVE, Finding, Stage
-from harness.specs import CandidateSpec, CheckpointSpec
+from harness.specs import CandidateSpec
 from harness.trace import Observations, Problem
 from harness.wording import names, side_by_side
 
@@ -41,10 +41,9 @@ class FindingsOf:
         profile = self._run.profile
         differences = dict(profile.differences)
         if profile.decoding_rules:
-            # A checkpoint's own generate() reads every setting, and graphs only those that our loop does.
-            is_checkpoint = isinstance(self._spec, CheckpointSpec)
+            with_idle = uses_every_setting(self._spec, self._native)
             differences |= rule_differences(
-                profile.decoding_rules, self._observations.reference.decoding_rules, is_checkpoint
+                profile.decoding_rules, self._observations.reference.decoding_rules, with_idle
             )
         if crash := profile.crash:
             differences[crash.stage or self._spec.first_stage] = Problem(

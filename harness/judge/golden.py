@@ -7,14 +7,19 @@ from harness.judge.criterion import ACCEPT_TIES
 from harness.judge.wer import Counts, Scorer, wer_finding
 from harness.results import NATIVE, Code, Finding, Golden, GoldenCase, WordErrors
 from harness.trace import Trace
-from harness.wording import names, side_by_side
+from harness.wording import count, names, side_by_side
 
 DIGEST_LENGTH = 16
 UPDATE = "`equiv check --update` or `pytest -m equivalence --equiv-update`"
 
 
 def golden_case(
-    trace: Trace, digest: str, reference_text: str | None, language: str | None, errors: WordErrors | None
+    trace: Trace,
+    digest: str,
+    reference_text: str | None,
+    language: str | None,
+    errors: WordErrors | None,
+    with_segments: bool,
 ) -> GoldenCase:
     ties, offset = [], 0
     for window in trace.windows:
@@ -33,6 +38,8 @@ def golden_case(
         audio_tokens=sum(audio_tokens) if audio_tokens else None,
         tokens=trace.tokens,
         ties=ties,
+        segments=trace.segments if with_segments else [],
+        long_form=True if trace.transcript and trace.transcript.is_long else None,
     )
 
 
@@ -45,6 +52,11 @@ def is_recorded_tie(old: GoldenCase, new: GoldenCase) -> bool:
     return (place, now) in old.ties and (place, was) in new.ties
 
 
+def _was_cut_into_equal_parts(old: GoldenCase, new: GoldenCase) -> bool:
+    """As version 0.1.1 did with Whisper's long clips."""
+    return bool(new.long_form and not old.long_form and old.input == new.input)
+
+
 def comparable_errors(old: Golden, new: Golden, scorer: Scorer, allow_ties: bool) -> Counts:
     """The golden's word errors for the clips whose audio and reference text are unchanged."""
     counts = {}
@@ -52,7 +64,7 @@ def comparable_errors(old: Golden, new: Golden, scorer: Scorer, allow_ties: bool
         was = old.cases.get(case)
         if not was or now.reference_text is None or (was.input, was.reference_text) != (now.input, now.reference_text):
             continue
-        if not (allow_ties and is_recorded_tie(was, now)):
+        if not (_was_cut_into_equal_parts(was, now) or (allow_ties and is_recorded_tie(was, now))):
             recounted = scorer.count(now.reference_text, was.text)
             stored = was.word_errors if old.normaliser == new.normaliser else None
             # They differ only in a golden that was edited by hand, which must not make room for errors.
@@ -71,6 +83,10 @@ def case_change(old: GoldenCase | None, new: GoldenCase, same_normaliser: bool) 
     ]
     if old.text != new.text:
         return ["native's text differs from the golden", *side_by_side({"golden": old.text, NATIVE: new.text}), *why]
+    if old.segments and new.segments and old.segments != new.segments:
+        pair = next(pair for pair in zip_longest(old.segments, new.segments) if pair[0] != pair[1])
+        shown = [f"{one.start} to {one.end} s: {one.text}" if one else "" for one in pair]
+        return ["native's segments differ from the golden", *side_by_side({"golden": shown[0], NATIVE: shown[1]}), *why]
     for name in ("tokens", "stop", "prompt", "audio_tokens"):
         if (was := getattr(old, name)) != (now := getattr(new, name)):
             return [
@@ -115,9 +131,21 @@ def golden_findings(
         case: case_change(old.cases.get(case), now, old.normaliser == new.normaliser) for case, now in new.cases.items()
     }
     moved = [case for case, lines in changes.items() if lines]
+    recut = [
+        case for case in moved if case in old.cases and _was_cut_into_equal_parts(old.cases[case], new.cases[case])
+    ]
     ties = [case for case in moved if case in old.cases and is_recorded_tie(old.cases[case], new.cases[case])]
-    others = [case for case in moved if case not in ties]
+    added = [case for case in moved if case not in old.cases]
+    others = sorted(set(moved) - {*ties, *recut, *added})
     findings = []
+    if added:
+        headline = f"the golden lacks {count(len(added), 'case')} of the suite: {names(added, 8)}"
+        findings.append(finding("case-added", [headline, f"Record the suite again with {UPDATE}."], added))
+    if recut:
+        headline = (
+            "the golden's clips over 30 s were cut into equal parts, and are now decoded as stock generate() does"
+        )
+        findings.append(finding("long-form-changed", [headline, f"Record them once more with {UPDATE}."], recut))
     if others:
         lines = list(changes[others[0]])
         if changed := suite_changes(old, new):
@@ -133,7 +161,7 @@ def golden_findings(
         findings.append(
             finding("case-removed", [headline, f"Put them back, or record without them with {UPDATE}."], gone)
         )
-    return findings, {case: "\n".join(changes[case]) for case in (others if allow_ties else moved)}
+    return findings, {case: "\n".join(changes[case]) for case in (others + recut + added if allow_ties else moved)}
 
 
 def regression(scorer: Scorer, old: Golden, new: Golden, allow_ties: bool) -> list[Finding]:

@@ -1,9 +1,11 @@
 """Rules and prompts compared whole, whether or not any clip shows the difference."""
 
+from collections.abc import Mapping
 from difflib import SequenceMatcher
 
 from harness.results import Stage
-from harness.trace import DecodingRules, Problem
+from harness.specs import CandidateSpec, CheckpointSpec
+from harness.trace import DecodingRules, Problem, Trace
 from harness.wording import names
 
 _LIMIT = "length limit"
@@ -64,3 +66,8 @@ def rule_differences(candidate: DecodingRules, native: DecodingRules, with_idle:
         message = "\n".join([*lines, "Copy the reference's generation settings into its folder."])
         differences["rules"] = Problem(code="rules-differ", message=message)
     return differences
+
+
+def uses_every_setting(spec: CandidateSpec, native: Mapping[str, Trace]) -> bool:
+    """A checkpoint's own generate() may read any. Graphs need those for timestamps only where a clip has segments."""
+    return isinstance(spec, CheckpointSpec) or any(trace.transcript for trace in native.values())

@@ -66,7 +66,9 @@ class SuiteJudge:
             spec.name: CandidateJudge(self._observations, spec, self._scorer, self._order) for spec in facts.candidates
         }
         errors = [f"{name}: {run.error}" for name, run in runs.items() if run.error]
-        of_golden, changed = self._against_golden()
+        # Lost timestamps change every case of the golden, for one cause.
+        lost = self._lost_timestamps()
+        of_golden, changed = (lost, {}) if lost else self._against_golden()
         findings = self._findings(judges) + of_golden
         if facts.updates_golden:
             standing = [finding for finding in findings if not is_recordable(finding, facts.accept_regression)]
@@ -82,7 +84,7 @@ class SuiteJudge:
             update={
                 "verdict": worst([pipeline.verdict for pipeline in pipelines.values()]),
                 "error": "\n".join(errors) or None,
-                "notes": self._observations.reference.notes,
+                "notes": list(self._notes()),
                 "not_checked": [*self._not_checked(), *facts.header.not_checked],
                 "cases": self._case_infos(),
                 "pipelines": pipelines,
@@ -122,6 +124,39 @@ class SuiteJudge:
             findings += wer_finding("wer-limit", name, "its WER is not within max_wer", groups)
         return findings
 
+    def _lost_timestamps(self) -> list[Finding]:
+        spoken = {case: trace.transcript for case, trace in self._native.items() if trace.text and trace.stop == "eos"}
+        untimed = [case for case in self._order if (transcript := spoken.get(case)) and not transcript.is_timed]
+        if not self._observations.reference.gives_timestamps or 2 * len(untimed) <= len(spoken):
+            return []
+        message = (
+            f"the model no longer gives timestamps: it ends no segment in {len(untimed)} of {len(spoken)} clips\n"
+            "A fine-tune forgets them if its labels have none. Train with timestamps in some of the labels, "
+            "or leave them out of `generate`."
+        )
+        return [
+            Finding(
+                code="timestamps-lost",
+                pipeline=NATIVE,
+                stage="reference",
+                case=untimed[0],
+                cases=untimed,
+                message=message,
+            )
+        ]
+
+    def _notes(self) -> Iterator[str]:
+        reference = self._observations.reference
+        yield from reference.notes
+        cut = [
+            case for case in self._cases if len((trace := self._native[case.id]).windows) > 1 and not trace.transcript
+        ]
+        if cut and reference.window:
+            yield (
+                f"The model hears {reference.window / reference.sample_rate:g} s at a time, so "
+                f"{count(len(cut), 'longer clip')} went through every pipeline in equal parts."
+            )
+
     def _golden_now(self) -> Golden:
         assert self._facts.header.golden
         cases = {
@@ -131,6 +166,7 @@ class SuiteJudge:
                 case.reference_text,
                 case.language,
                 self._native_errors.get(case.id),
+                self._observations.reference.gives_timestamps,
             )
             for case in sorted(self._cases, key=lambda case: case.id)
         }

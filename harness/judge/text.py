@@ -37,12 +37,13 @@ class SameText(Criterion):
 class SimilarText(Criterion):
     """At reduced precision, WER decides. Clips without a reference text are held against `native`'s text."""
 
-    def __init__(self, observations: Observations, spec: CandidateSpec, scorer: Scorer) -> None:
+    def __init__(self, observations: Observations, spec: CandidateSpec, scorer: Scorer | None) -> None:
         super().__init__(observations, spec)
         self._scorer = scorer
 
     @cached_property
     def _changes(self) -> dict[str, WordErrors]:
+        assert self._scorer
         return {
             case: self._scorer.count(self.native[case].text, trace.text)
             for case, trace in self.run.traces.items()

@@ -64,7 +64,7 @@ class CandidatePhase:
         self.traces.profile = profile
 
     def _comparable(self) -> list[str]:
-        """What `native` could run. The longest goes first, so that no worker is left with it at the end."""
+        """What `native` could run. The probe that runs to the length limit goes first, as it takes longest."""
         items = [
             item
             for name, item in self._native.items.items()
@@ -75,8 +75,8 @@ class CandidatePhase:
     def _profile_job(self) -> Job:
         # A merge leaves the sketches behind, so it goes before asking for them.
         ready = self._ready
-        tensors = self._builds.weights() if isinstance(self.spec, CheckpointSpec) else self._native.tensors()
-        run = partial(self._tasks.profile, ready, self._reference, self._context.plan.seed, tensors)
+        sketches = self._builds.weights() if isinstance(self.spec, CheckpointSpec) else self._native.sketches()
+        run = partial(self._tasks.profile, ready, self._reference, self._context.plan.seed, sketches)
         return Job(self._profile_key, run, self._timeout(PROFILE))
 
     def _trace_jobs(self, names: list[str]) -> dict[str, Job]:

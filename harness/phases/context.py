@@ -52,7 +52,8 @@ class Keys:
         return key("merged", self.weights)
 
     def exported_folder(self) -> str:
-        return key("exported", self.weights, self._plan.artefacts.get("merged"))
+        gives_attentions = bool(self._plan.reference.settings.generate.get("return_token_timestamps"))
+        return key("exported", self.weights, self._plan.artefacts.get("merged"), gives_attentions)
 
     def candidate(self, what: str, spec: CandidateSpec, item: Item | None = None) -> str | None:
         """The user's own code has no key: we cannot know what it reads."""

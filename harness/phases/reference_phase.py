@@ -76,7 +76,7 @@ class ReferencePhase:
     # Tensors are large and evicted first, so each of the next three makes them again if it must.
     # They give the names under which the cache has them.
 
-    def tensors(self) -> str:
+    def sketches(self) -> str:
         if self._memo.lacks(self._tensors):
             self._compute(NATIVE, {PROFILE: self._profile_job})
         return self._tensors
@@ -98,7 +98,7 @@ class ReferencePhase:
         stored = {name: self._stored("stages", name) for name in names}
         plain = self.recordings(name for name, one in stored.items() if self._is_evicted(one))
         jobs = {name: self._job(name, None, partial(self._tasks.stages, plain[name], stored[name])) for name in plain}
-        self._compute(NATIVE, jobs)
+        self._compute("preparing to locate a fault", jobs)
         return stored
 
     def noise(self, names: Iterable[str]) -> dict[str, float]:

@@ -6,7 +6,6 @@ from harness.clips.case import Case
 from harness.clips.probes import Item
 from harness.execution.cache import Cache
 from harness.judge.candidate import criterion_for
-from harness.judge.wer import Scorer
 from harness.phases.candidate_phase import CandidatePhase
 from harness.phases.context import Context
 from harness.phases.reference_phase import ReferencePhase
@@ -42,7 +41,7 @@ def run_shard(shard: Shard, cache: Cache, workers: int | None, progress: Progres
             observations.pipelines[candidate.spec.name] = candidate.traces
 
         # What each criterion needs to know, now that it has seen the traces.
-        criteria = [criterion_for(observations, spec, Scorer([], "basic")) for spec in shard.plan.candidates]
+        criteria = [criterion_for(observations, spec) for spec in shard.plan.candidates]
         observations.noise = native.noise(sorted({case for criterion in criteria for case in criterion.needs_noise()}))
         for candidate, criterion in zip(candidates, criteria, strict=True):
             candidate.traces.beam_gaps = native.beam_gaps(criterion.beams_to_score())

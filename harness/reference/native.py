@@ -11,17 +11,21 @@ import torch
 from harness.arrays import Source, Tensors
 from harness.clips.case import Case
 from harness.clips.probes import Item, audio_probes, render, text_probes
+from harness.decoding.long_form import Keeper, note_attempt
 from harness.decoding.strategies import Autoregressive
 from harness.errors import CannotCheckError, TooLongError, describe
 from harness.families.kinds.family import Family, Model, Split
+from harness.families.kinds.long_form import LongFormFamily
 from harness.recording import Call, Keep, Recording
 from harness.reference.noise import is_silence, measure_noise
 from harness.reference.soundness import probe_call, problems_of, validated_family
 from harness.specs import ReferenceSpec
-from harness.trace import TIE_BAND, Probe, ReferenceProfile, Signal, Tie, Trace, Window
+from harness.trace import TIE_BAND, Probe, ReferenceProfile, Signal, Tie, Trace, Transcript, Window
 from harness.weights.adapters import Adapter
 from harness.weights.loading import Loaded, encoder_digest, load_base
 from harness.weights.sketches import sketch_tables
+
+_SAMPLED_WINDOWS = 2
 
 
 class Native:
@@ -42,7 +46,8 @@ class Native:
         return encoder_digest(self.family, self.model)
 
     def _batches(self, item: Item) -> list[list[Source]]:
-        return item.passes(self.family.sample_rate, self.family.window)
+        hears_all = isinstance(self.family, LongFormFamily) and not item.probe
+        return item.passes(self.family.sample_rate, None if hears_all else self.family.window)
 
     def record(self, item: Item, keep: Keep) -> Trace:
         family, batches, trace = self.family.for_case(item.case), self._batches(item), Trace()
@@ -59,14 +64,28 @@ class Native:
                 for call in self._probe_calls(family, item.probe, batches):
                     add(call, Window(prompt=call.prompt))
             else:
-                for sources in batches:
-                    call = family.generate(self.model, family.features(sources))
-                    add(call, self._window(family, item, call))
+                trace.transcript = self._generate(
+                    family, batches, lambda call: add(call, self._window(family, item, call, len(trace.windows)))
+                )
         except Exception as error:
             if item.probe and _rejects_by_design(error, item.probe, family):
                 return Trace(not_applicable=f"the model does not take this input: {describe(error)}")
             raise item.cannot_run(str(error) if isinstance(error, CannotCheckError) else describe(error)) from None
         return trace
+
+    def _generate(self, family: Family, batches: list[list[Source]], keep: Keep) -> Transcript | None:
+        if not isinstance(family, LongFormFamily):
+            for sources in batches:
+                keep(family.generate(self.model, family.features(sources)))
+            return None
+        ((samples,),) = batches
+        assert not isinstance(samples, str)
+        if not family.needs_long_form(samples):
+            call = family.generate(self.model, family.features([samples]))
+            if not family.has_segments(call.path):
+                keep(call)
+                return None
+        return family.generate_long(self.model, *family.clip_features(samples), Keeper(keep))
 
     def _probe_calls(self, family: Family, probe: Probe, batches: list[list[Source]]) -> Iterator[Call]:
         first = probe_call(family, self.model, batches[0], probe.steps, probe.detects_language)
@@ -76,16 +95,17 @@ class Native:
             is_repeat = len(sources) == 1 and np.array_equal(sources[0], batches[0][0])
             yield first if is_repeat else probe_call(family, self.model, sources, probe.steps)
 
-    def _window(self, family: Family, item: Item, call: Call) -> Window:
+    def _window(self, family: Family, item: Item, call: Call, number: int) -> Window:
         """Also adds the logits that `generate()` does not give: of language detection, and of the base model."""
-        if family.detects_language and (start := family.detection_prompt()):
+        if family.detects_language and not (call.attempt and number) and (start := family.detection_prompt()):
             call.detection_logits = family.force(self.model, call.features, start, [0], call.hidden).logits[0, 0]
-        if item.is_sampled and (adapter := self._loaded[1]):
+        if item.is_sampled and number < _SAMPLED_WINDOWS and (adapter := self._loaded[1]):
             hidden = call.hidden if self._encoder_digest and adapter.leaves_base_alone else None
             with adapter.disabled():
                 call.base_logits = family.force(self.model, call.features, call.prompt, call.path, hidden).logits
         window = Window(prompt=call.prompt, audio_tokens=family.audio_tokens(call.features), ties=_ties(family, call))
         family.transcribe(window, call.path)
+        note_attempt(window, call)
         return window
 
     def noise(self, item: Item, recording: Recording) -> float:
@@ -95,11 +115,12 @@ class Native:
     def beam_gap(self, item: Item, recording: Recording, paths: list[list[int]]) -> float:
         """How far from its own results the model scores these, as beam search ranks them."""
         family, gaps = self.family.for_case(item.case), [0.0]
-        assert isinstance(family.decoding, Autoregressive)
         for call, path in zip(recording, paths, strict=True):
             if path != call.path:
                 logits = family.force(self.model, call.features, call.prompt, path, call.hidden).logits
-                search = family.decoding.search(call.features, call.prompt)
+                decoding = family.for_call(call).decoding
+                assert isinstance(decoding, Autoregressive)
+                search = decoding.search(call.features, call.prompt)
                 gaps.append(search.beam_gap((call.path, call.logits[0]), (path, logits[0])))
         return max(gaps)
 
@@ -119,6 +140,8 @@ class Native:
             takes_text=family.takes == "text",
             sample_rate=family.sample_rate,
             window=family.window,
+            decodes_long_clips=isinstance(family, LongFormFamily),
+            gives_timestamps=isinstance(family, LongFormFamily) and family.gives_timestamps,
             steps=family.decoding.steps,
             beams=family.decoding.beams,
             encoder_digest=self._encoder_digest,
@@ -163,7 +186,7 @@ def _ties(family: Family, call: Call) -> list[Tie]:
         pairs = enumerate(zip_longest(tokens, family.decoding.tokens(rival)))
         ties += [(place, new) for place, (old, new) in pairs if old != new][:1]
     if (logits := call.detection_logits) is not None:
-        place = len(family.detection_prompt() or ()) - len(call.prompt)
+        place = family.language_place(call.prompt)
         chosen = call.prompt[place]
         is_close = logits[chosen] - logits < TIE_BAND
         ties += [(place, token) for token in family.language_choices() if token != chosen and is_close[token]]

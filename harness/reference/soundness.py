@@ -13,7 +13,7 @@ from harness.families import open_family
 from harness.families.kinds.family import Family, Model
 from harness.recording import Call
 from harness.reference.noise import measure_noise
-from harness.specs import ReferenceSpec
+from harness.specs import LONG_FORM_SETTINGS, ReferenceSpec
 from harness.tolerances import measured_tolerance
 from harness.trace import Problem, Signal
 from harness.weights.adapters import Adapter
@@ -89,7 +89,11 @@ def problems_of(family: Family, loaded: Loaded, adapter: Adapter | None, seed: S
 
 def _unrepeatable(family: Family, model: Model, source: Source) -> str | None:
     """Runs `generate()` once more on torch's own kernels, which also checks ours."""
-    settings = {name: value for name, value in family.settings.generate.items() if name != "max_length"}
+    settings = {
+        name: value
+        for name, value in family.settings.generate.items()
+        if name not in ("max_length", *LONG_FORM_SETTINGS)
+    }
     family = family.with_settings(replace(family.settings, generate=settings | {"max_new_tokens": _FEW_TOKENS}))
 
     def generated() -> Call:

@@ -4,11 +4,14 @@ from functools import cached_property
 
 from harness.arrays import Array, Tensors
 from harness.crashes import enter_stage
+from harness.decoding.long_form import Listener
 from harness.families.kinds.family import Family, Model
+from harness.families.kinds.long_form import LongFormFamily
 from harness.model_files import ADAPTER_CONFIG
 from harness.recording import HIDDEN, Call
 from harness.runtimes.offers import Host, Session
 from harness.specs import CheckpointSpec
+from harness.trace import Transcript
 from harness.weights.loading import Loaded, encoder_digest, load_merged, load_model
 
 
@@ -34,6 +37,13 @@ class Checkpoint:
 
     def start(self, family: Family, features: Tensors, encoded: Tensors | None) -> list[Session]:
         return [_Session(family, self._loaded.model, features, encoded or {})]
+
+    def generate_long(
+        self, family: LongFormFamily, features: Array, audible_frames: int, listener: Listener
+    ) -> Transcript:
+        model = self._loaded.model
+        enter_stage("rules")
+        return family.generate_long(model, features, audible_frames, listener)
 
 
 class _Session(Session):

@@ -8,14 +8,16 @@ from typing import Protocol, runtime_checkable
 
 from harness.arrays import Array, Source, Tensors
 from harness.clips.case import Case
+from harness.decoding.long_form import Listener
 from harness.decoding.search import Steps
 from harness.decoding.strategies import Forced
 from harness.families import open_family
 from harness.families.kinds.family import Family
+from harness.families.kinds.long_form import LongFormFamily
 from harness.recording import Call
 from harness.runtimes.configs import read_own_files
 from harness.specs import CandidateSpec, GraphFile, ReferenceSpec
-from harness.trace import ReferenceProfile
+from harness.trace import ReferenceProfile, Transcript
 from harness.weights.loading import Loaded
 from harness.weights.sketches import Table, TableSketch
 
@@ -68,9 +70,13 @@ def open_runtime(host: Host) -> object:
 @runtime_checkable
 class GivesText(Protocol):
     def transcribe(self, source: Source, case: Case) -> str:
-        """`source` is a text, or samples at the model's rate: one window of them, unless `reads_the_file`."""
+        """`source` is a text, or samples at the model's rate: as many as `native` hears at once."""
 
-    reads_the_file: bool = False
+
+@runtime_checkable
+class ReadsFiles(Protocol):
+    reads_the_file: bool
+    """Whether it opens the clip's own file. If so, it is called once for a clip of any length."""
 
 
 class Session(Forced, Protocol):
@@ -94,6 +100,23 @@ class Generates(Protocol):
     """A session with a search of its own, which is then the one that ships."""
 
     def generate(self) -> Call: ...
+
+
+@runtime_checkable
+class GeneratesLong(Protocol):
+    """A runtime with a long form of its own."""
+
+    def generate_long(
+        self, family: LongFormFamily, features: Array, audible_frames: int, listener: Listener
+    ) -> Transcript: ...
+
+
+@runtime_checkable
+class Attends(Protocol):
+    """A session that can time its tokens."""
+
+    def cross_attention(self, prompt: list[int], path: list[int], heads: list[list[int]]) -> Array | None:
+        """[heads, tokens, positions], as each token of `path` but the last is read. None if it gives none."""
 
 
 @runtime_checkable

@@ -20,7 +20,7 @@ _BUILT_IN_RUNTIMES = ("checkpoint", "configs", "external", "graphs", "offers", "
 FOLDER_RUNTIMES = [
     module.name
     for module in pkgutil.iter_modules([str(Path(__file__).parents[1] / "runtimes")])
-    if module.name not in _BUILT_IN_RUNTIMES
+    if module.name not in (*_BUILT_IN_RUNTIMES, *BUILT_IN_PIPELINES) and not module.name.startswith("_")
 ]
 """Each is a key that names a folder, and the name of the pipeline that opens it."""
 

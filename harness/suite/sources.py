@@ -72,7 +72,7 @@ def reference_names(suite: Suite, root: Path) -> tuple[Named, Named | None]:
         return model, adapter
     if (folder / "config.json").exists() and _has_base_weights(model, folder, root):
         return model, adapter or model
-    if adapter:
+    if adapter and local(adapter.name, root) != local(model.name, root):
         raise CannotCheckError(f"model: {folder} holds only an adapter, and `adapter` gives another. Name its base.")
     config = read_json(folder / ADAPTER_CONFIG)
     base = config.get("base_model_name_or_path") or ""

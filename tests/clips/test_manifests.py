@@ -12,10 +12,14 @@ from harness.clips import files
 from harness.clips.audio import wav_bytes
 from harness.clips.case import Case
 from harness.clips.files import is_clip
-from harness.clips.manifest import read_cases, read_clips
+from harness.clips.manifest import read_clips
 from harness.errors import CannotCheckError
 
 SILENCE = wav_bytes(np.zeros(10_000, np.float32), 1000)
+
+
+def read_cases(path):
+    return read_clips(path).cases
 
 
 @pytest.fixture
@@ -363,8 +367,8 @@ def test_case_limit(make, tmp_path, monkeypatch, name, content):
 
 def test_reading_imports_nothing_heavy(make):
     code = (
-        "import sys, pathlib; from harness.clips.manifest import read_cases;"
-        "read_cases(pathlib.Path(sys.argv[1]));"
+        "import sys, pathlib; from harness.clips.manifest import read_clips;"
+        "read_clips(pathlib.Path(sys.argv[1]));"
         "assert not {'torch', 'numpy', 'soundfile'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, make("m.csv", "path\na.wav", "a.wav")], check=True)

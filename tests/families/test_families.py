@@ -134,6 +134,7 @@ def test_whisper_hears_a_long_clip_to_its_end_and_detects_its_language(tmp_path)
     text = outcome.suite.pipelines["manual"].cases["long"].text
     assert "leisure" in text
     assert "young man" in text
+    assert outcome.suite.pipelines["manual"].cases["long"].segments[-1].end > 30
 
 
 def test_a_setting_that_the_loop_lacks_is_refused_by_name(tmp_path):

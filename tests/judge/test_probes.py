@@ -134,6 +134,7 @@ SYMPTOMS = {
     "a death": ({"trace": Trace(crash=Crash(message="killed"))}, "encoder", "killed"),
     "a noisy reference": ({"trace": run(0.2), "noise": 0.1}, "reference", "too noisy"),
     "another prompt": ({"trace": run(0, prompt=[4])}, "prompt", "[4]"),
+    "a retry": ({"trace": run(0, decision="tries it again", decision_gap=1)}, "rules", "decides otherwise"),
     "other text": ({"trace": run(0, text="x")}, "text", "same tokens"),
     "fewer tokens": ({"trace": run(0, tokens=[1])}, "rules", "1 tokens"),
     "a far flip": ({"trace": run(0, 0, tokens=[1, 3], divergence=flip(1))}, "rules", "same logits"),
@@ -183,3 +184,8 @@ def test_a_tie_in_one_decoder_hides_no_fault_of_the_other():
     coarse = Window(errors=[2, 2], tokens=[1, 2], kl=[1, 1], agreed=1)
     both = worst_of([looping, coarse], 2, Limits("int8"))
     assert (len(both.tokens), both.kl, both.agreed) == (40, [1, 1], 1)
+
+
+def test_a_decision_at_its_threshold_is_a_tie():
+    _, (finding,) = judged(run(0, decision="tries it again", decision_gap=1e-5))
+    assert finding.code == "tie"

@@ -159,6 +159,8 @@ def test_cases_that_the_model_cannot_take_are_refused_before_it_is_loaded(tmp_pa
         ({"num_beams": "2"}, ["generate.num_beams", "integer, not '2'"]),
         ({"max_new_tokens": 2.5, "repetition_penalty": 0}, ["generate.max_new_tokens", "generate.repetition_penalty"]),
         ({"max_new_tokens": 448}, ["generate.max_new_tokens", "room for 444"]),
+        ({"no_speech_threshold": 0.6}, ["generate.no_speech_threshold", "logprob_threshold"]),
+        ({"temperature": [0, "hot"]}, ["generate.temperature"]),
         ({"task": "translat"}, ["generate.task", "transcribe"]),
     ],
 )

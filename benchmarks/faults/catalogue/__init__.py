@@ -7,6 +7,7 @@ from benchmarks.faults.catalogue import (
     graph_outputs,
     harmless,
     lengths,
+    long_form,
     masks,
     merges,
     precision,
@@ -20,6 +21,6 @@ from benchmarks.faults.catalogue import (
 _KINDS = (
     *(rules.fault, lengths.fault, masks.fault, features.fault, precision.fault, caches.fault, tracing.fault),
     *(merges.fault, references.fault, scales.fault, text.fault, features.loading_fault, embeddings.fault),
-    *(graph_outputs.fault, harmless.change, embeddings.change, graph_outputs.change),
+    *(graph_outputs.fault, long_form.fault, harmless.change, embeddings.change, graph_outputs.change, long_form.change),
 )
 TRIALS = [trial for kind in _KINDS for trial in kind.trials]

@@ -10,7 +10,7 @@ from harness.arrays import Array, Tensors
 from harness.families.kinds.family import Model, Split, captured_outputs, to_array, to_tensor
 from harness.families.kinds.front_end import Detect
 from harness.families.kinds.generative import GenerativeFamily
-from harness.graphs.protocol import PAST, PRESENT, ModelShape, cache_names
+from harness.graphs.protocol import CROSS_ATTENTION, PAST, PRESENT, ModelShape, cache_names
 from harness.graphs.torch_graph import Example, TorchGraph, cache_of, embed_graph, tensors_of
 from harness.recording import Call, encoded_as
 from harness.specs import GraphRole
@@ -80,6 +80,11 @@ class EncoderDecoderSplit(EncoderDecoderFamily, Split):
         """The encoder's inputs. The decoder takes a mask if the encoder does."""
         raise NotImplementedError
 
+    @property
+    def gives_attentions(self) -> bool:
+        """Whether the decoder graph also gives its cross-attention."""
+        return False
+
     def mask_length(self, frames: int) -> int:
         """The length of an input whose encoder output has so many frames."""
         return frames
@@ -100,13 +105,14 @@ class EncoderDecoderSplit(EncoderDecoderFamily, Split):
             # With the cross-attention cache filled, the decoder reads only the shape of the encoder's output.
             batch, _, frames, _ = inputs[cross[0]].shape
             hidden = inputs["inputs_embeds"].new_zeros(1, 1, 1).expand(batch, frames, width)
-            logits = model(
+            outputs = model(
                 **self.decoder_arguments(hidden, inputs.get("encoder_attention_mask")),
                 decoder_inputs_embeds=inputs["inputs_embeds"],
                 cache=cache,
                 use_cache=True,
-            ).logits
-            return [logits, *tensors_of(cache.self_attention_cache)]
+                output_attentions=self.gives_attentions,
+            )
+            return [outputs.logits, *tensors_of(cache.self_attention_cache), *(outputs.cross_attentions or ())]
 
         decoder_inputs = {"inputs_embeds": Example(("batch", 2), ("tokens", 3), width)}
         if "attention_mask" in encoder_inputs:
@@ -116,6 +122,9 @@ class EncoderDecoderSplit(EncoderDecoderFamily, Split):
         decoder_inputs |= dict.fromkeys(cross, Example(("batch", 2), heads, ("frames", 7), head_size))
         encoder_outputs = ["last_hidden_state", *cache_names(PRESENT, layers, "encoder.")]
         decoder_outputs = ["logits", *cache_names(PRESENT, layers, "decoder.")]
+        if self.gives_attentions:
+            model.set_attn_implementation("eager")
+            decoder_outputs += [f"{CROSS_ATTENTION}{layer}" for layer in range(layers)]
         return {
             "encoder": TorchGraph(model, encode, encoder_inputs, encoder_outputs),
             "embed": embed_graph(model, self.embedding(model)),

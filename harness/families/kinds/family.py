@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -48,6 +48,10 @@ class Family(FrontEnd, ABC):
     def encoder_modules(self, model: Model) -> list[torch.nn.Module]:
         """The modules whose work `encoded` stands for, the one that gives it last. None are known without a split."""
         return []
+
+    def for_call(self, call: Call) -> Self:
+        """With the settings under which that call was made."""
+        return self
 
     def transcribe(self, window: Window, path: list[int]) -> None:
         window.tokens, window.stop = self.decoding.tokens(path), self.decoding.stop(path)

@@ -148,6 +148,10 @@ class FrontEnd:
         """The ids among which the model detects the language."""
         return []
 
+    def language_place(self, prompt: list[int]) -> int:
+        """Where a detected language stands in a prompt, counted from its end."""
+        return -1 - next(i for i, token in enumerate(reversed(prompt)) if token in self.language_choices())
+
     def detection_prompt(self) -> list[int] | None:
         """The ids after which the model names the language, if it can."""
         return None

@@ -2,7 +2,8 @@
 
 import copy
 from abc import abstractmethod
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,8 @@ class GenerativeFamily(Family):
             if name not in known:
                 raise CannotCheckError(f"generate.{name}: unknown setting{nearest(name, known)}")
         check_values(self.settings.generate)
+        if isinstance(self.settings.generate.get("temperature"), list) and "temperature" not in self.own_settings:
+            raise CannotCheckError("generate.temperature: only Whisper takes a list, to fall back on. Give one number.")
         overrides = self.settings.generate | self.language_settings() | {"do_sample": False, "num_return_sequences": 1}
         if "max_length" in overrides:
             return {"max_new_tokens": None} | overrides
@@ -107,7 +110,11 @@ class GenerativeFamily(Family):
     def search(self, features: Tensors, prompt: list[int]) -> Search:
         ids = self.full_prompt(features, prompt)
         limit = self.new_token_limit(self.generation_config, len(ids))
-        return Search(self.rules, ids, limit, features.get("input_ids"))
+        return Search(self.rules, ids, limit, features.get("input_ids"), self.timestamp_config())
+
+    def timestamp_config(self) -> Any:
+        """The generation config, if its rules for timestamps apply."""
+        return None
 
     def full_prompt(self, features: Tensors, prompt: list[int]) -> list[int]:
         """The prompt as the logit rules see it."""
@@ -155,25 +162,29 @@ class GenerativeFamily(Family):
         return encoded
 
     def generate(self, model: Model, features: Tensors) -> Call:
-        greedy, watch = self.rules.num_beams == 1, BeamWatch(self.rules)
         model.generation_config = copy.deepcopy(self.generation_config)
+        inputs = self.model_inputs(features, model) | self.generate_arguments()
+        return self.watched(model, features, partial(model.generate, **inputs))[0]
+
+    def watched(
+        self, model: Model, features: Tensors, generate: Callable[..., Any], processors: Sequence[Any] = ()
+    ) -> tuple[Call, Any]:
+        """Asks one call of stock `generate()` for all that it can tell. Also gives what it returned."""
+        greedy, watch = self.rules.num_beams == 1, BeamWatch(self.rules)
+        processors = LogitsProcessorList([*processors] if greedy else [*processors, watch])
         with captured_outputs(self.encoder_modules(model)) as encoded:
-            result = model.generate(
-                **self.model_inputs(features, model),
-                **self.generate_arguments(),
-                logits_processor=None if greedy else LogitsProcessorList([watch]),
-                return_dict_in_generate=True,
-                output_logits=greedy,
-                output_scores=greedy,
+            result = generate(
+                logits_processor=processors, return_dict_in_generate=True, output_logits=greedy, output_scores=True
             )
         steps = len(result.logits) if greedy else int((result.beam_indices[0] >= 0).sum())
         prompt, path = self.prompt_and_path(features, result.sequences[0].tolist(), steps)
         hidden = self.canonical(encoded[-1][:1], features) if encoded else None
-        if not greedy:
-            logits = self.force(model, features, prompt, path, hidden).logits
-            return Call(features, encoded_as(hidden), logits, prompt, path, rivals=watch.rivals(path))
-        logits, scores = (to_array(torch.stack(list(rows), dim=1)) for rows in (result.logits, result.scores))
-        return Call(features, encoded_as(hidden), logits, prompt, path, rivals=near_paths(path, scores[0]))
+        if greedy:
+            logits, scores = (to_array(torch.stack(list(rows), dim=1)) for rows in (result.logits, result.scores))
+            rivals = near_paths(path, scores[0])
+        else:
+            logits, rivals = self.force(model, features, prompt, path, hidden).logits, watch.rivals(path)
+        return Call(features, encoded_as(hidden), logits, prompt, path, rivals=rivals), result
 
 
 def _updated(config: Any, settings: dict[str, Any]) -> Any:

@@ -30,6 +30,7 @@ class Driver(ABC):
         self.encoder = encoder
         self.decoders = decoders
         self.embed = embed
+        self.last_outputs: Tensors = {}
 
     @property
     def labels(self) -> list[str]:

@@ -73,7 +73,7 @@ class EncoderDecoder(Driver):
         }
         if self.embed and "inputs_embeds" in graph.input_names:
             values["inputs_embeds"] = self.embedded(ids)
-        outputs = graph.run(values | self._past | self._source)
+        outputs = self.last_outputs = graph.run(values | self._past | self._source)
         present = as_past(outputs)
         self._past = {name: value for name, value in present.items() if not is_cross(name)}
         return graph.main_output(outputs, "logits"), present

@@ -8,7 +8,7 @@ import numpy as np
 from harness.arrays import Array, Tensors, jitter
 from harness.crashes import enter_stage
 from harness.families.kinds.family import Family, Model, Split
-from harness.graphs.protocol import BoundGraph, is_cross
+from harness.graphs.protocol import CROSS_ATTENTION, BoundGraph, is_cross
 from harness.recording import HIDDEN
 from harness.runtimes.graphs.assembly import GraphsByRole, drivers_for, layout_error, open_graphs
 from harness.runtimes.graphs.driver import BeamByBeam, Driver, encoder_feed, encodes_batch
@@ -131,3 +131,14 @@ class _Decoder(Session):
         steps = [self.uncached(prompt)[:, -1]]
         steps += [self.step(np.full(len(steps[0]), token)) for token in path[:-1]]
         return np.stack(steps, axis=1)
+
+    def cross_attention(self, prompt: list[int], path: list[int], heads: list[list[int]]) -> Array | None:
+        if not all(f"{CROSS_ATTENTION}{layer}" in self._driver.decoders[-1].output_names for layer, _ in heads):
+            return None
+        self.uncached(prompt)
+        rows = []
+        for token in path[:-1]:
+            self.step(np.array([token]))
+            outputs = self._driver.last_outputs
+            rows.append([outputs[f"{CROSS_ATTENTION}{layer}"][0, head, -1] for layer, head in heads])
+        return np.array(rows, np.float32).reshape(len(rows), len(heads), -1 if rows else 0).swapaxes(0, 1)
