@@ -10,6 +10,7 @@ from harness.results import (
     Finding,
     PipelineResult,
     Results,
+    Segment,
     SuiteResult,
     WerSummary,
     WordErrors,
@@ -101,6 +102,24 @@ def broken_step(results=None):
                 follows=follows,
             )
         )
+    return results
+
+
+def with_segments(native, onnx):
+    """The clip `long`, from (start, end, text). `onnx` fails at `timing`, and the runtime `app` has only text."""
+    results = passing({"long": ("en", "".join(text for _, _, text in native))})
+    suite = results.suites[SUITE]
+    suite.cases["long"].seconds = native[-1][1]
+    for name, pipeline in suite.pipelines.items():
+        result = pipeline.cases["long"]
+        spoken = onnx if name == "onnx" else native
+        result.segments = [Segment(start=start, end=end, text=text) for start, end, text in spoken]
+        result.text = "".join(segment.text for segment in result.segments)
+    suite.pipelines["app"] = PipelineResult(cases={"long": CaseResult(text=suite.cases["long"].golden_text)})
+    failed = suite.pipelines["onnx"].cases["long"]
+    failed.status, failed.stage, failed.message = "fail", "timing", "the same tokens get other times"
+    results.verdict = suite.verdict = suite.pipelines["onnx"].verdict = "fail"
+    results.findings = [Finding(suite=SUITE, pipeline="onnx", case="long", stage="timing", message=failed.message)]
     return results
 
 

@@ -1,13 +1,10 @@
 """The data from which the page's scripts draw the matrix and the case view, word diffs included."""
 
 import math
-from difflib import SequenceMatcher
-from functools import lru_cache
-from itertools import accumulate, pairwise
-from typing import NamedTuple
 
-from harness.judge.normalise import normalise, units
 from harness.report import phrases
+from harness.report.segments import Cue, cues, rows
+from harness.report.word_diff import Runs, exact_diff, normalised_diff
 from harness.results import NATIVE, CaseInfo, CaseResult, Choice, Divergence, Results, SuiteResult
 
 MAX_BARS = 100
@@ -16,8 +13,6 @@ SMALLEST_PLOTTED_ERROR = 1e-8
 _BEFORE_DECODING = ("features", "prompt", "encoder")
 
 Fields = dict[str, object]
-Runs = list[str]
-"""A text cut into pieces: those at even indices are unchanged, and those at odd ones are changed."""
 
 
 def case_data(results: Results) -> list[Fields]:
@@ -41,6 +36,10 @@ def _case(case: str, suite: SuiteResult) -> Fields:
     native = outcomes.get(NATIVE) or CaseResult()
     # Pipelines mostly agree, so each distinct text is compared and stored once.
     texts = list(dict.fromkeys(each.text for each in outcomes.values() if each and each.text is not None))
+    segments = cues(native.segments)
+    variants = list(
+        dict.fromkeys(cues(each.segments) for each in outcomes.values() if segments and each and each.segments)
+    )
     return _without_none(
         id=case,
         probe=info.probe or None,
@@ -53,7 +52,9 @@ def _case(case: str, suite: SuiteResult) -> Fields:
         rerun=info.rerun or None,
         preview=info.preview and info.preview.model_dump(),
         transcripts=[_transcript(text, native.text, info) for text in texts],
-        outcomes=[each and _outcome(each, texts) for each in outcomes.values()],
+        segments=segments or None,
+        segmentRows=[None if each == segments else rows(segments, each) for each in variants] or None,
+        outcomes=[each and _outcome(each, texts, variants) for each in outcomes.values()],
     )
 
 
@@ -69,10 +70,11 @@ def _transcript(text: str, native_text: str | None, info: CaseInfo) -> Fields:
     return {"text": text, "against": changed}
 
 
-def _outcome(result: CaseResult, texts: list[str]) -> Fields:
+def _outcome(result: CaseResult, texts: list[str], variants: list[tuple[Cue, ...]]) -> Fields:
     return _without_none(
         status=result.status,
         transcript=None if result.text is None else texts.index(result.text),
+        segmentRows=variants.index(cues(result.segments)) if variants and result.segments else None,
         stop=result.stop,
         stage=result.stage,
         step=None if result.stage in _BEFORE_DECODING else result.step,
@@ -118,60 +120,3 @@ def _divergence(divergence: Divergence) -> Fields:
 
 def _without_none(**fields: object) -> Fields:
     return {name: value for name, value in fields.items() if value is not None}
-
-
-class _Unit(NamedTuple):
-    key: str
-    start: int
-    end: int
-
-
-def exact_diff(baseline: str, text: str) -> tuple[Runs, Runs]:
-    if baseline == text:
-        return [baseline], [text]
-    left, right = _words(baseline), _words(text)
-    if [unit.key for unit in left] == [unit.key for unit in right]:
-        # Only the spacing differs, which no word would show.
-        left, right = _characters(baseline), _characters(text)
-    return _compare(baseline, left, text, right)
-
-
-def normalised_diff(baseline: str, text: str) -> tuple[Runs, Runs]:
-    """Ignores case and punctuation, as WER does."""
-    return _compare(baseline, _normalised_words(baseline), text, _normalised_words(text))
-
-
-def _characters(text: str) -> list[_Unit]:
-    return [_Unit(character, index, index + 1) for index, character in enumerate(text)]
-
-
-def _words(text: str) -> list[_Unit]:
-    words, end = [], 0
-    for word in units(text):
-        start = text.index(word, end)
-        end = start + len(word)
-        words.append(_Unit(word, start, end))
-    return words
-
-
-def _normalised_words(text: str) -> list[_Unit]:
-    return [_Unit(key, start, end) for word, start, end in _words(text) for key in _normalised_parts(word)]
-
-
-@lru_cache(maxsize=1 << 16)
-def _normalised_parts(word: str) -> list[str]:
-    return units(normalise(word))
-
-
-def _compare(baseline: str, left: list[_Unit], text: str, right: list[_Unit]) -> tuple[Runs, Runs]:
-    matcher = SequenceMatcher(None, [unit.key for unit in left], [unit.key for unit in right], autojunk=False)
-    changes = [opcode for opcode in matcher.get_opcodes() if opcode[0] != "equal"]
-    removed = [left[start:end] for _, start, end, _, _ in changes]
-    added = [right[start:end] for _, _, _, start, end in changes]
-    return _runs(baseline, removed), _runs(text, added)
-
-
-def _runs(text: str, changes: list[list[_Unit]]) -> Runs:
-    cuts = [cut for change in changes if change for cut in (change[0].start, change[-1].end)]
-    # The parts of a hyphenated word share one span, so two changes can overlap.
-    return [text[start:end] for start, end in pairwise(accumulate([0, *cuts, len(text)], max))]

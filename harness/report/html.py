@@ -20,7 +20,7 @@ MAX_PLAIN_BYTES = 20_000_000
 _WORST_CLIPS = 5
 _HERE = Path(__file__).parent
 _STYLES = ("theme.css", "page.css", "case.css")
-_SCRIPTS = ("dom.js", "charts.js", "transcripts.js", "case.js", "matrix.js", "main.js")
+_SCRIPTS = ("dom.js", "charts.js", "transcripts.js", "playback.js", "segments.js", "case.js", "matrix.js", "main.js")
 
 _TEMPLATES = Environment(
     loader=FileSystemLoader(_HERE / "templates"),

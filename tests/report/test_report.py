@@ -12,13 +12,13 @@ from playwright.sync_api import Error as PlaywrightError
 from playwright.sync_api import expect, sync_playwright
 
 from harness.clips.audio import make_preview
-from harness.report.case_view import exact_diff, normalised_diff
 from harness.report.html import render_html
 from harness.report.markdown import MAX_CHARACTERS, render_markdown
 from harness.report.terminal import format_finding, format_summary
+from harness.report.word_diff import exact_diff, normalised_diff
 from harness.results import CaseInfo, CaseResult, Finding, PipelineResult, Results
 from harness.wording import side_by_side
-from tests.sample_results import SUITE, broken_step, passing, unchecked, with_text_everywhere
+from tests.sample_results import SUITE, broken_step, passing, unchecked, with_segments, with_text_everywhere
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
 OFFLINE_FLAGS = [
@@ -205,6 +205,141 @@ def test_user_text_stays_text_on_the_page(show):
     assert page.locator("script").count() == 2
 
 
+NATIVE_SEGMENTS = [(0, 2, " Good morning."), (2, 6, " Call me at noon today."), (6, 6, ""), (7, 9, " Thank you.")]
+ONNX_SEGMENTS = [
+    (0, 2, " Good morning."),
+    (2, 4, " Call me"),
+    (4, 6, " at moon today."),
+    (7.02, 9, " Thank you."),
+    (9, 3700, MARKUP),
+]
+# Notes the pitch of whatever reaches the speakers.
+LISTEN = """() => {
+  window.heard = [];
+  const connect = AudioNode.prototype.connect;
+  AudioNode.prototype.connect = function (target) {
+    const analyser = new AnalyserNode(this.context, { fftSize: 512, smoothingTimeConstant: 0 });
+    const levels = new Float32Array(256);
+    connect.call(this, analyser);
+    setInterval(() => {
+      analyser.getFloatFrequencyData(levels);
+      const loudest = Math.max(...levels);
+      if (loudest > -30) heard.push(Math.round((levels.indexOf(loudest) * this.context.sampleRate) / 512 / 500) * 500);
+    }, 10);
+    return connect.call(this, target);
+  };
+}"""
+
+
+def segment_rows(page):
+    expect(page.locator(".segments")).to_be_visible()
+    rows = page.locator(".segments tbody tr").all()
+    return [[cell.locator(".words").all_text_contents() for cell in row.locator("td").all()] for row in rows]
+
+
+def test_segments_are_aligned_by_time_with_their_differences_marked(show):
+    page = show(with_segments(NATIVE_SEGMENTS, ONNX_SEGMENTS), address("long"))
+    assert segment_rows(page) == [
+        [[" Good morning."], [" Good morning."]],
+        [[" Call me at noon today."], [" Call me", " at moon today."]],
+        [["empty"], []],
+        [[" Thank you."], [" Thank you."]],
+        [[], [MARKUP]],
+    ]
+    assert page.locator(".words del").all_text_contents() == ["noon"]
+    assert page.locator(".words ins").all_text_contents() == ["moon", MARKUP]
+    assert page.locator(".times del").all_text_contents() == ["0:06.00", "0:06.00", "0:07.00"]
+    assert page.locator(".times ins").all_text_contents() == ["0:04.00", "0:04.00", "0:07.02", "0:09.00", "1:01:40.00"]
+    assert "4 of 5 rows differ" in page.inner_text(".segment-tools")
+    assert "no audio" in page.inner_text(".segment-tools")
+    assert page.locator("b, button.segment").count() == 0
+
+
+def test_segments_of_pipelines_that_agree_or_have_none(show):
+    page = show(with_segments(NATIVE_SEGMENTS, ONNX_SEGMENTS), address("long"))
+    for pipeline, columns, note in [
+        ("merged", ["native", "merged"], "Same segments as native"),
+        ("app", ["native"], "app gave no segments"),
+        ("native", ["native"], "4 segments"),
+    ]:
+        page.locator(".tabs a", has_text=pipeline).click()
+        expect(page.locator(".segment-tools")).to_contain_text(note)
+        assert page.locator(".segments th").all_text_contents() == columns
+        assert (len(segment_rows(page)), page.locator(".differs").count()) == (4, 0)
+
+
+def test_a_case_without_segments_has_no_table(show):
+    page = show(broken_step(), address("en_2"))
+    expect(page.get_by_role("dialog")).to_contain_text("Transcript")
+    assert "Segments" not in page.inner_text("dialog")
+
+
+def test_an_hour_of_segments_opens_at_the_first_difference(show):
+    native = [(2.4 * index, 2.4 * (index + 1), f" This is sentence {index}.") for index in range(1500)]
+    onnx = [(start + 0.5 * (index in (900, 1400)), end, text) for index, (start, end, text) in enumerate(native)]
+    results = with_segments(native, onnx)
+    assert render_html(results).count("This is sentence 77.") == 2, "once in the transcript, once as a segment"
+    page = show(results, address("long"), viewport={"width": 1200, "height": 1000})
+    for sentence in (900, 1400, 900):
+        expect(page.locator(".segments .current")).to_contain_text(f"sentence {sentence}.")
+        expect(page.locator(".segments .current")).to_be_in_viewport()
+        page.get_by_role("button", name="Next difference").click()
+
+
+@pytest.fixture
+def audible(show):
+    """A clip of 93 s that ends with a second each of 1000, 2000 and 3000 Hz."""
+    # Noise and silence make the bit rate vary, which is when a browser's own seeking misses.
+    noise = np.random.default_rng(0).normal(0, 0.01, 90 * 16_000) * (np.arange(90 * 16_000) // 50_000 % 2)
+    tones = [np.sin(np.arange(16_000) * 2 * np.pi * pitch / 16_000) / 2 for pitch in (1000, 2000, 3000)]
+    segments = [(0, 90, "noise"), (91.05, 91.95, "middle"), (92, 92, "instant"), (92.3, 99, "last"), (99, 100, "past")]
+    results = with_segments(segments, segments)
+    results.suites[SUITE].cases["long"].preview = make_preview(np.concatenate([noise, *tones], dtype="f4"), 16_000)
+    page = show(results, address("long"))
+    page.evaluate(LISTEN)
+    return page
+
+
+@pytest.mark.parametrize(
+    ("words", "pitches"), [("middle", {2000}), ("last", {3000}), ("instant", set()), ("past", set())]
+)
+def test_a_click_plays_just_that_segment(audible, words, pitches):
+    audible.get_by_role("button", name=words).last.click()
+    expect(audible.locator(".playing")).to_have_count(0)
+    audible.wait_for_timeout(300)
+    assert set(audible.evaluate("heard")) == pitches
+
+
+def test_segments_play_by_keyboard_and_stop_when_asked(audible):
+    first = audible.locator("button.segment").first
+    first.focus()
+    for key in ("ArrowDown", "ArrowRight", "Enter"):
+        audible.keyboard.press(key)
+    expect(audible.locator("td:last-child .playing")).to_contain_text("middle")
+    for stop in (first.click, lambda: audible.evaluate("document.querySelector('audio').play()")):
+        first.click()
+        expect(first).to_have_class(re.compile("playing"))
+        stop()
+        expect(audible.locator(".playing")).to_have_count(0)
+    audible.get_by_role("button", name="middle").first.click()
+    assert audible.locator("audio").evaluate("audio => [audio.paused, audio.currentTime]") == [True, 91.05]
+    audible.keyboard.press("Escape")
+    audible.wait_for_timeout(300)
+    audible.evaluate("heard.length = 0")
+    audible.wait_for_timeout(300)
+    assert audible.evaluate("heard") == []
+
+
+def test_timing_is_a_stage_like_the_others(show):
+    results = with_segments(NATIVE_SEGMENTS, ONNX_SEGMENTS)
+    page = show(results)
+    assert "First to fail: timing" in page.locator(".card .state").all_text_contents()
+    assert "stage: timing" in page.inner_text("#findings")
+    page.select_option("[name=stage]", "timing")
+    assert listed(page) == ["long"]
+    assert "onnx / long: the same tokens get other times" in render_markdown(results)
+
+
 def test_rendering_imports_no_numerical_library():
     program = (
         "import sys, harness.report.html, harness.report.markdown;print(sorted({'numpy', 'torch'} & set(sys.modules)))"
@@ -219,6 +354,10 @@ def test_rendering_imports_no_numerical_library():
         (exact_diff, "call me", " call me", [], [" "]),
         (exact_diff, "call me", "", ["call me"], []),
         (exact_diff, "今天天气很好", "今天天汽很好", ["气"], ["汽"]),
+        pytest.param(exact_diff, "a b " * 5000 + "c d", "a b " * 5000 + "x d", ["c"], ["x"], id="an hour"),
+        pytest.param(
+            exact_diff, "a b " * 5000, " " + "a b " * 5000 + " ", ["", " "], [" ", "  "], id="an hour's spacing"
+        ),
         (normalised_diff, "a well known cafe\u0301", "A well-known café!", [], []),
         (normalised_diff, "call me now", "Call us, now.", ["me"], ["us,"]),
         (normalised_diff, "one to one", "two-to-two", ["one", "one"], ["two-to-two", ""]),

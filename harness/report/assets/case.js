@@ -4,15 +4,17 @@ function caseView({ suite, item, column }, neighbours, close) {
   const pipeline = suite.pipelines[column];
   const outcome = item.outcomes[column];
   const strength = suite.adapterStrengths[column] ?? undefined;
+  const player = item.preview && audioPlayer(item.preview);
+  const segments = item.segments && outcome && segmentsView(item, outcome, pipeline, player?.querySelector("audio"));
   return html(
     "div.case",
     {},
     caseHeader(suite, item, neighbours, close),
     item.description && html("p", {}, item.description),
-    item.preview && audioPlayer(item.preview),
+    player,
     "source" in item && html("div.diff", {}, textLine("source", [item.source])),
     pipelineTabs(suite, item, column),
-    outcome ? outcomeView(item, outcome, pipeline, strength) : html("p.muted", {}, `${pipeline} did not run this case.`),
+    outcome ? outcomeView(item, outcome, pipeline, strength, segments) : html("p.muted", {}, `${pipeline} did not run this case.`),
     item.savedInput && titled("Saved input", html("p", {}, html("code", {}, item.savedInput), " in the report's folder")),
     item.rerun && titled("Run only this case", copyable(item.rerun)),
   );
@@ -39,7 +41,7 @@ function pipelineTabs(suite, item, column) {
   return html("nav.tabs", { "aria-label": "Pipelines" }, tabs);
 }
 
-function outcomeView(item, outcome, pipeline, strength) {
+function outcomeView(item, outcome, pipeline, strength, segments) {
   const transcript = item.transcripts[outcome.transcript];
   return [
     outcome.message && outcomeMessage(outcome),
@@ -52,6 +54,7 @@ function outcomeView(item, outcome, pipeline, strength) {
       "word errors": outcome.wordErrors,
       "stopped by": outcome.stop,
     }),
+    segments && titled("Segments", segments),
     transcript && titled("Transcript", transcriptDiffs(transcript, pipeline)),
     outcome.divergence && titled("First differing token", firstDifferingToken(outcome.divergence, pipeline)),
     outcome.plot && titled("Logit error by step", errorPlot(outcome)),

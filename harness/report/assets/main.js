@@ -4,9 +4,7 @@
 async function readSuites() {
   const { type, textContent } = document.getElementById("case-data");
   if (type === "application/json") return JSON.parse(textContent);
-  const binary = atob(textContent);
-  const bytes = new Uint8Array(binary.length);
-  for (let index = 0; index < bytes.length; index++) bytes[index] = binary.charCodeAt(index);
+  const bytes = fromBase64(textContent);
   return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"))).json();
 }
 
@@ -42,14 +40,17 @@ function start(suites) {
     const addressed = addressedCase(suites);
     if (!addressed) return dialog.close();
     const focused = document.activeElement.id;
+    playback.stop();
     fill(dialog, caseView(addressed, matrix.neighbours(addressed), () => dialog.close()));
     if (dialog.open) (document.getElementById(focused) ?? document.getElementById("close-case")).focus();
     else dialog.showModal();
+    revealFirstDifferences(dialog);
   }
 
   dialog.addEventListener("close", () => {
     // The event is queued, so another case may have opened since.
     if (dialog.open) return;
+    playback.stop();
     fill(dialog);
     if (addressedCase(suites)) history.pushState(null, "", location.pathname + location.search);
   });

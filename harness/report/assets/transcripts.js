@@ -32,11 +32,14 @@ function diffBox(baselines, [removed, added], pipeline) {
   );
 }
 
-/** Runs at odd indices are the changed ones. */
 function textLine(label, runs, changeTag) {
+  return html("div.line", {}, html("span.muted", {}, label), html("p", { dir: "auto" }, markedText(runs, changeTag)));
+}
+
+/** Runs at odd indices are the changed ones. */
+function markedText(runs, changeTag) {
   const pieces = runs.map((run, index) => (index % 2 ? html(changeTag, {}, run) : run));
-  const content = runs.some(Boolean) ? pieces : html("em.muted", {}, "empty");
-  return html("div.line", {}, html("span.muted", {}, label), html("p", { dir: "auto" }, content));
+  return runs.some(Boolean) ? pieces : html("em.muted", {}, "empty");
 }
 
 function firstDifferingToken({ step, after, gap, native, candidate }, pipeline) {
