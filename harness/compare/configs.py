@@ -17,7 +17,7 @@ _RUN = 64
 _REMEDY = "Copy the reference's tokenizer files into its folder."
 
 
-def compare_configs(profile: CandidateProfile, family: Family, reference: Family) -> None:
+def compare_configs(profile: CandidateProfile, family: Family, reference: Family, is_checkpoint: bool) -> None:
     own, has_decoder = family.own.files, reference.decoding.steps.has_decoder
     enter_stage("rules")
     try:
@@ -36,13 +36,28 @@ def compare_configs(profile: CandidateProfile, family: Family, reference: Family
         profile.hints["features"] = config_changes("preprocessor config", family.extractor, reference.extractor)
     elif own.tokenizer and not difference and (split := _splitting_difference(family, reference)):
         profile.differences["features"] = Problem(code="tokenizer-differs", message=split)
+    if is_checkpoint and (problem := _lost_files(family, reference)):
+        profile.differences["text"] = Problem(code="tokenizer-differs", message=f"{problem}\n{_REMEDY}")
     borrowed = {
         "preprocessor config": family.takes == "audio" and not own.extractor,
         "generation config": has_decoder and not (own.generation or family.own.export_config.prompt_ids),
         "tokenizer": not own.tokenizer,
+        "chat template": family.reads_chat_template and not (own.template or family.own.export_config.prompt_ids),
     }
     if lacking := [name for name, lacks in borrowed.items() if lacks]:
         profile.not_checked.append(f"Its folder has no {', no '.join(lacking)}: the reference's was borrowed.")
+
+
+def _lost_files(family: Family, reference: Family) -> str | None:
+    """A checkpoint with no tokenizer is meant for the base model's. These could not be used even so."""
+    own, trained = family.own.files, reference.trained
+    if own.tokenizer:
+        return "it has a tokenizer, and no chat template" if family.reads_chat_template and not own.template else None
+    if own.config and (own.config / "tokenizer_config.json").exists():
+        return "its tokenizer lacks its vocabulary file"
+    if trained.tokenizer != reference.folder and 0 < reference.base_tokens() != len(reference.tokenizer):
+        return "it has no tokenizer, and the base model's lacks the tokens that it was trained with"
+    return None
 
 
 def _odd_prompt_tokens(rules: DecodingRules, reference: Family) -> list[str]:
@@ -72,6 +87,11 @@ def _vocabulary_difference(own: Family, reference: Family) -> str | None:
             for number, token in sorted(truth.items())
             if table.get(number, token if number in may_lack else None) != token
         ]
+        if reference.takes == "text" and label == "the tokenizer":
+            # A text that holds such a token would be split otherwise, or point past the embedding table.
+            wrong += [
+                f"id {number} is {token!r}, and not in use" for number, token in table.items() if number not in truth
+            ]
         if wrong:
             return f"{label} differs from the reference's vocabulary in {len(wrong)} entries\n{names(wrong)}\n{_REMEDY}"
     if not own.own.files.tokenizer:

@@ -39,7 +39,8 @@ class LogitsComparison:
     def profile(self, seed: Case, sketches: Tensors) -> CandidateProfile:
         profile, runtime, host = CandidateProfile(), self._runtime, self._host
         if host.spec.folder:
-            compare_configs(profile, host.family.for_configs(seed), host.reference_family.for_configs(seed))
+            own, reference = (family.for_configs(seed) for family in (host.family, host.reference_family))
+            compare_configs(profile, own, reference, is_checkpoint=isinstance(runtime, HoldsWeights))
         if isinstance(runtime, HoldsWeights):
             compare_weights(profile, runtime, sketches, host.reference_family, self._limits.precision)
         elif isinstance(runtime, HoldsTables):

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from harness.arrays import Array, Tensors, rounded_to, scale_between
+from harness.arrays import Array, Tensors, rounded_to
 from harness.compare.configs import config_changes
 from harness.crashes import enter_stage
 from harness.families.kinds.family import Family, to_array
@@ -15,6 +15,7 @@ from harness.weights.merging import MERGED, SHAPE, float_weights
 from harness.weights.sketches import ROUNDING, differing_rows, sketch_of
 from harness.wording import names
 
+_RESIZED = "If the embeddings were resized for training, save that config.json beside the adapter."
 _HALF = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
@@ -59,14 +60,14 @@ def _difference(loaded: Loaded, reads_missing: bool, reference: Tensors, precisi
     if misshapen := [
         f"{name} is {list(t.shape)}, not {shapes[name]}" for name, t in tensors.items() if list(t.shape) != shapes[name]
     ]:
-        return f"the checkpoint's tensors have other shapes than the trained model's\n{names(misshapen)}"
+        return f"the checkpoint's tensors have other shapes than the trained model's\n{names(misshapen)}\n" + _RESIZED
     sketches = {name: sketch_of(tensor.float()) for name, tensor in tensors.items()}
     wrong = {name: one for name, one in sketches.items() if len(differing_rows(one, expected[name], precision))}
     if not wrong:
         return None
     cause = (
         _shared_matrix(list(wrong), tensors, expected)
-        or _scaled_delta(wrong, reference)
+        or _scaled_delta(wrong, reference, precision)
         or (_rounding([tensors[name] for name in wrong]) if precision == "fp32" else None)
         or "It comes from another base model or adapter, or was changed after the merge."
     )
@@ -86,14 +87,19 @@ def _shared_matrix(wrong: list[str], tensors: dict[str, torch.Tensor], expected:
     return None
 
 
-def _scaled_delta(actual: Tensors, reference: Tensors) -> str | None:
+def _scaled_delta(actual: Tensors, reference: Tensors, precision: Precision) -> str | None:
     if any(reference.get(f"base/{name}", np.zeros(0)).shape != sketch.shape for name, sketch in actual.items()):
         return None
     base, merged = (np.concatenate([reference[f"{side}/{name}"][0] for name in actual]) for side in ("base", "merged"))
-    ratio = scale_between(np.concatenate([sketch[0] for sketch in actual.values()]) - base, merged - base)
-    if ratio is None:
+    found, size = np.concatenate(list(actual.values()), axis=1)
+    if not (delta := merged - base).any():
         return None
-    if abs(ratio) < 0.01:
+    ratio = float((found - base) @ delta / (delta @ delta))
+    # In 16 bits, a small delta's scale shows only in the sum over all rows.
+    rounding = ROUNDING.get(precision, 0.0) * np.linalg.norm(size) / 4
+    if not np.linalg.norm(found - base - ratio * delta) < max(0.2 * np.linalg.norm(found - merged), rounding):
+        return None
+    if abs(ratio) < 0.05:
         return "They equal the base model's: the adapter was not merged into them."
     return f"The adapter's delta is there, scaled by {ratio:.3g}: look at lora_alpha, r and use_rslora."
 

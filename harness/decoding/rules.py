@@ -27,13 +27,13 @@ from harness.errors import CannotCheckError
 # These change how generate() gets its result, or what it returns beside it, and not the tokens.
 _NO_EFFECT = {
     "transformers_version", "use_cache", "cache_config", "max_cache_len", "compile_config", "disable_compile",
-    "continuous_batching_config", "low_memory", "prefill_chunk_size", "return_dict_in_generate", "output_attentions",
+    "continuous_batching_config", "low_memory", "prefill_chunk_size", "output_attentions",
     "output_hidden_states", "output_scores", "output_logits", "pad_token_id",
 }  # fmt: skip
 _IN_THE_PROMPT_OR_LIMIT = {"bos_token_id", "decoder_start_token_id", "max_length", "max_new_tokens"}
 _OF_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"}
-# Speculative decoding gives the tokens of plain decoding, so our loop need not implement it.
-_SPECULATIVE = ("assistant", "prompt_lookup", "max_matching_ngram", "lookbehind", "speculation")
+# Speculative decoding gives the tokens of plain decoding, and a dict holds the same ones. Our loop needs neither.
+_SAME_TOKENS = ("assistant", "prompt_lookup", "max_matching_ngram", "lookbehind", "speculation", "return_dict")
 _OFF = {"guidance_scale": 1, "penalty_alpha": 0}
 
 Ids = Annotated[list[int], BeforeValidator(lambda value: [value] if isinstance(value, int) else value)]
@@ -56,7 +56,7 @@ def other_settings(config: Any) -> dict[str, JsonValue]:
 def unsupported_settings(config: Any) -> list[str]:
     """Those of transformers' own settings that are on, and that our loop does not implement."""
     stock = vars(type(config)())
-    return sorted(name for name in other_settings(config) if name in stock and not any(s in name for s in _SPECULATIVE))
+    return sorted(name for name in other_settings(config) if name in stock and not any(s in name for s in _SAME_TOKENS))
 
 
 class Rules(BaseModel):

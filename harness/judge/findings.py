@@ -23,8 +23,14 @@ class FindingsOf:
         self._numeric_stages = {fault.stage for fault in faults.values() if fault.is_numeric}
         self._differences = self._file_differences()
         self._adapter = None
-        if strength and strength.is_wrong and "weights" not in self._differences:
-            if not self._numeric_stages:
+        if strength and strength.is_wrong:
+            if weights := self._differences.get("weights"):
+                lines = [
+                    weights.message,
+                    *([f"By its logits, {adapter_fault(strength)}"] if strength.explains_the_error else []),
+                ]
+                self._differences["weights"] = Problem(code=weights.code, message="\n".join(lines))
+            elif not self._numeric_stages:
                 self._differences["weights"] = Problem(code="adapter-strength", message=adapter_fault(strength))
             elif strength.explains_the_error:
                 self._adapter = adapter_fault(strength)

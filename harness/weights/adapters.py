@@ -1,5 +1,6 @@
 """Attaches an adapter to its base model with peft, switches it off, and merges it."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +17,13 @@ _NOT_REPRODUCIBLE = ("pissa_niter", "corda", "astra", "lora_ga")
 _CHANGES_THE_BASE = ("pissa", "olora", "loftq")
 _TOKEN_TABLES = ("embed_tokens", "shared", "lm_head", "proj_out", "ctc_head")
 # By the end of a tensor's name: the axis that has an entry for each token.
-_TOKEN_AXIS = {"weight": 0, "base_layer.weight": 0, "lora_B.weight": 0, "lora_embedding_A": 1}
+_TOKEN_AXIS = {
+    "weight": 0,
+    "base_layer.weight": 0,
+    "token_adapter.base_layer.weight": 0,
+    "lora_B.weight": 0,
+    "lora_embedding_A": 1,
+}
 
 
 def has_adapter(module: torch.nn.Module) -> bool:
@@ -104,8 +111,14 @@ class Adapter:
             if len(weight) == rows:
                 weight.data.nan_to_num_()
 
+    def _is_a_second_copy(self, key: str) -> bool:
+        """With save_embedding_layers, peft stores the tensors of a wrapped table under two names, and loads one."""
+        found = re.search(r"(.*)\.(modules_to_save|token_adapter)\.", key)
+        return bool(found and hasattr(dict(self._peft.named_modules()).get(found[1]), found[2]))
+
     def unmatched_keys(self) -> str | None:
-        unused, absent = self._keys.unexpected_keys, self._keys.missing_keys
+        unused = [key for key in self._keys.unexpected_keys if not self._is_a_second_copy(key)]
+        absent = self._keys.missing_keys
         if unused:
             return (
                 f"{len(unused)} of the adapter's tensors were not loaded into the model\n{names(unused)}\n"
@@ -133,7 +146,11 @@ class Adapter:
         if any(has_adapter(part) for name, part in self._model.named_modules() if name.endswith(_TOKEN_TABLES)):
             _untie(self._model)
         self._peft.merge_and_unload()
-        self._model.requires_grad_(False)
+        model = self._model.requires_grad_(False)
+        shared = getattr(model, "shared", None)
+        if shared is not None and not torch.equal(shared.weight, model.get_decoder().embed_tokens.weight):
+            # T5 reads its two stacks' tables, and ties both to `shared` when it is loaded again.
+            shared.weight.data = model.get_decoder().embed_tokens.weight.data.clone()
 
 
 def _trained_rows(shapes: dict[str, torch.Size], family: Family, base_rows: int) -> int:
@@ -147,7 +164,7 @@ def _trained_rows(shapes: dict[str, torch.Size], family: Family, base_rows: int)
     if len(sizes) == 1:
         return sizes.pop()
     if family.files.config != family.folder:
-        return int(family.config.get_text_config(decoder=True).vocab_size)
+        return int(family.config.get_text_config(decoder=True).vocab_size or base_rows)
     # Some tokenizers have always had a few tokens that their model lacks.
     has_new_tokens = family.files.tokenizer != family.folder and len(family.tokenizer) > max(
         base_rows, family.base_tokens()

@@ -77,12 +77,15 @@ def load_weights(family: Family, folder: Path, **options: Any) -> Loaded:
 def load_base(family: Family) -> Loaded:
     """The reference's base model, with the config that it was trained under."""
     options = {}
-    if family.files.config != family.folder:
+    base = family.load("AutoConfig", family.folder).get_text_config()
+    if family.files.config != family.folder or not getattr(base, "vocab_size", True):
         options["config"] = copy.deepcopy(family.config)
-        trained, base = options["config"].get_text_config(), family.load("AutoConfig", family.folder).get_text_config()
+        trained = options["config"].get_text_config()
         for name in _OF_THE_VOCABULARY:
             if hasattr(base, name):
                 setattr(trained, name, getattr(base, name))
+        # A model that was only pretrained may name no size for the head that it lacks.
+        trained.vocab_size = trained.vocab_size or len(family.tokenizer)
     try:
         return load_weights(family, family.folder, **options)
     except CannotCheckError:

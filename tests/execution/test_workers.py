@@ -164,4 +164,4 @@ def test_a_reference_that_runs_out_of_memory_skips_no_probe_and_blames_no_candid
     scale(shutil.copytree(exported("marian-mini") / "onnx", tmp_path / "onnx") / "decoder.onnx", "logits", 1.001)
     write_project(tmp_path, model="model", trust_remote_code=True, onnx="onnx", pipelines=["onnx"])
     status, output = finish(start(tmp_path, "--update", env=environment))
-    assert (status, "the reference cannot run es_" in output and "MemoryError" in output) == (2, True), output
+    assert (status, "ran out of memory" in output) == (2, True), output

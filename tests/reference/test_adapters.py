@@ -37,8 +37,26 @@ def test_the_tokenizer_beside_an_adapter_is_the_references(tmp_path):
     wrong = check(tmp_path, "--no-probes", **flags)
     assert wrong.causes == [("merged", "text")] and "tokenizer" in wrong.findings[0].message
 
+    for name in ("vocab.json", "source.spm", "tokenizer_config.json"):
+        (flags["merged"] / name).unlink()
+    assert "it has no tokenizer, and the base model's lacks" in check(tmp_path, "--no-probes", **flags).output
+
     tokenizer.save_pretrained(flags["merged"])
     assert (right := check(tmp_path, "--no-probes", **flags)).status == 0, right.output
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"modules_to_save": ["embed_tokens", "proj_out"]}, {"trainable_token_indices": {"embed_tokens": [5, 6]}}],
+    ids=["modules to save", "token rows"],
+)
+def test_tables_that_peft_saves_under_two_names(tmp_path, options):
+    model = base_model(MODELS / "moonshine-mini")
+    model.resize_token_embeddings(model.config.vocab_size + 1, pad_to_multiple_of=64)
+    outcome = checked(
+        tmp_path, **ship(tmp_path, "moonshine-mini", tune(model, lora(**options)), save_embedding_layers=True)
+    )
+    assert outcome.status == 0, outcome.output
 
 
 def test_an_export_ships_the_tokenizer_and_settings_of_the_adapter(tmp_path):

@@ -45,6 +45,8 @@ SETTINGS = {
     "crashes": ({"cache_implementation": "offloaded"}, "in generate()"),
     "speculates": ({"assistant_early_exit": 1}, "assistant_early_exit is 1"),
     "a time limit": ({"max_time": 500.0}, "max_time is 500"),
+    "pads with a word": ({"pad_token_id": 60}, "pad_token_id is 60"),
+    "gives a dict": ({"return_dict_in_generate": True}, "return_dict_in_generate is True"),
     "no cache": ({"use_cache": False, "top_k": 50, "another_programs_key": 1}, None),
 }
 

@@ -2,7 +2,7 @@
 
 from benchmarks.faults import edits
 from benchmarks.faults.boards import install_app
-from benchmarks.faults.subjects import CTC, MARIAN, MOONSHINE, RECORDER
+from benchmarks.faults.subjects import CTC, GRANITE, MARIAN, MOONSHINE, RECORDER
 from benchmarks.faults.trial import Bench, Kind
 from devkit.projects import edited_json
 
@@ -30,3 +30,14 @@ def letter_dropped_as_special(bench: Bench) -> None:
 @fault(RECORDER, "text")
 def runtime_loses_double_letters(bench: Bench) -> None:
     edits.replace_text(install_app(bench), "groupby(labels)", "groupby(labels[labels > 0])")
+
+
+@fault(GRANITE, "text", says="no chat template")
+def chat_template_lost(bench: Bench) -> None:
+    (bench.merged / "chat_template.jinja").unlink()
+
+
+@fault(MARIAN, "text", says="not in use")
+def token_past_the_embedding_table(bench: Bench) -> None:
+    with edited_json(bench.merged / "vocab.json") as vocabulary:
+        vocabulary["▁nuevo"] = len(vocabulary)

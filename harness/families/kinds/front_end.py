@@ -39,6 +39,7 @@ def reading(folder: Path, what: str) -> Iterator[None]:
 
 class FrontEnd:
     takes: ClassVar[CaseKind] = "audio"
+    reads_chat_template: ClassVar[bool] = False
 
     def __init__(self, folder: Path, settings: Settings, adapter: Path | None = None) -> None:
         self.folder, self.settings, self.adapter = folder, settings, adapter

@@ -129,6 +129,9 @@ class GenerativeFamily(Family):
 
         def effect(config: Any) -> dict[str, Any]:
             others = {name: value for name, value in other_settings(config).items() if name in known}
+            # A batch's shorter results are filled with it, which shows only if it is a word.
+            if config.pad_token_id in range(len(self.tokenizer)) and self.text([config.pad_token_id]):
+                others["pad_token_id"] = config.pad_token_id
             limit = self.new_token_limit(config, len(prompt)) if _sets_a_length(config) else None
             return Rules.of(config).effect(vocabulary, len(prompt)) | others | {"length limit": limit}
 

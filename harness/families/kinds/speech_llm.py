@@ -24,6 +24,7 @@ class SpeechLlmFamily(GenerativeFamily):
     """Prompts here hold the audio token once, however many embeddings the clip has."""
 
     auto_class: ClassVar[str] = "AutoModelForSpeechSeq2Seq"
+    reads_chat_template = True
     default_system: ClassVar[str | None] = None
     default_prompt: ClassVar[str] = "Transcribe the audio."
     extractor_attribute: ClassVar[str] = "feature_extractor"
