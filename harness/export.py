@@ -37,13 +37,18 @@ def export_suite(config: Config, name: str, out: Path, options: Options, progres
         places = {role: str((staged / role).absolute()) for role in ("merged", "onnx")}
         shipped = suite.model_copy(update={"pipelines": None, "extra": {}, **places})
         checked = check_suite(replace(config, suites={name: shipped}), name, options, progress)
-        for role in places:
-            checked.result.settings[role] = str(out / role)
-            if role in checked.result.pipelines:
-                checked.result.pipelines[role].description = str(out / role)
         if checked.result.verdict == "pass":
             staged.replace(out)
-    return checked
+    # The report names the files where they end up.
+    result = checked.result
+    pipelines = {
+        name: one.model_copy(update={"description": str(out / name)}) if name in places else one
+        for name, one in result.pipelines.items()
+    }
+    settings = result.settings | {role: str(out / role) for role in places}
+    return Checked(
+        result=result.model_copy(update={"settings": settings, "pipelines": pipelines}), findings=checked.findings
+    )
 
 
 def _stage(config: Config, name: str, staged: Path, options: Options, progress: Progress) -> None:

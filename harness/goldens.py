@@ -24,6 +24,7 @@ from harness.wording import names
 FORMAT = 1
 # JSON escapes the line breaks in strings, so this matches only lists of numbers.
 _NUMBER_LIST = re.compile(r"\[\n\s+((?:(?:-?\d+|null),?\n\s+)+)\]")
+_SHOWN_CHANGES = 20
 
 
 def read_golden(file: Path) -> Golden | None:
@@ -74,9 +75,6 @@ def golden_header(suite: Suite, artefacts: Mapping[str, Mapping[str, str]]) -> G
         environment=environment(),
         cases={},
     )
-
-
-_SHOWN_CHANGES = 20
 
 
 def record_goldens(config: Config, results: Results, accept_regression: bool) -> tuple[list[str], bool]:

@@ -26,6 +26,11 @@ _FILES_OF = {
         *_TOKENIZER_SETTINGS,
     ),
 }
+_VOLATILE = {
+    *("_name_or_path", "transformers_version", "dtype", "use_cache", "architectures"),
+    # Some versions move these to the generation config, where they are compared.
+    *("suppress_tokens", "begin_suppress_tokens", "forced_decoder_ids", "max_length"),
+}
 
 
 @dataclass(frozen=True)
@@ -115,13 +120,6 @@ class OwnFiles:
     turns: dict[str, str] = field(default_factory=dict)
     """The `system` and `prompt` texts that the folder was exported with."""
     export_config: ExportConfig = field(default_factory=ExportConfig)
-
-
-_VOLATILE = {
-    *("_name_or_path", "transformers_version", "dtype", "use_cache", "architectures"),
-    # Some versions move these to the generation config, where they are compared.
-    *("suppress_tokens", "begin_suppress_tokens", "forced_decoder_ids", "max_length"),
-}
 
 
 def flattened(table: dict[str, Any], ignored: Collection[str] = (), prefix: str = "") -> dict[str, object]:

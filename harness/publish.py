@@ -1,15 +1,9 @@
 """Gathers checked suites into results, records their goldens, and writes the reports."""
 
-import json
-import os
-import re
 import shutil
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, TypeVar
-
-from pydantic import BaseModel
 
 from harness.errors import CannotCheckError
 from harness.execution.machine import environment
@@ -17,6 +11,7 @@ from harness.files import relative, write_atomically
 from harness.goldens import record_goldens
 from harness.judge.suite import Checked, worst
 from harness.phases.attachments import SAVED_INPUTS
+from harness.redaction import without_secrets
 from harness.report.html import render_html
 from harness.report.markdown import render_markdown
 from harness.report.terminal import format_summary
@@ -76,43 +71,3 @@ class Run:
                 results.verdict, results.error = "error", "A golden was not recorded."
         results = write_reports(results, self._report)
         return results, [*said, f"Report: {relative(self._report / 'index.html')}", format_summary(results)]
-
-
-M = TypeVar("M", bound=BaseModel)
-_SECRET_NAME = re.compile("TOKEN(?!IZ)|SECRET|PASSW|(^|_)PASS$|CREDENTIAL|AUTH(?!OR_)|(^|_)(API)?KEY", re.IGNORECASE)
-_PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
-_SHORTEST_SECRET = 8
-# A password can be an ordinary word, so names, kinds and what gets recorded are left as they are.
-_QUOTING_FIELDS = {"message", "error", "problem", "text", "description", "notes", "settings", "model", "rerun"}
-
-
-def _secrets() -> dict[str, str]:
-    """Each secret's variable, longest secret first so that none is left in part."""
-    found = {}
-    for name, value in os.environ.items():
-        for secret in [value.strip()] if _SECRET_NAME.search(name) else _PASSWORD_IN_URL.findall(value):
-            if len(secret) >= _SHORTEST_SECRET and not secret.isdecimal():
-                found[secret] = name
-    return dict(sorted(found.items(), key=lambda pair: -len(pair[0])))
-
-
-def _redact(value: Any, secrets: dict[str, str], quotes: bool = False) -> Any:
-    if isinstance(value, BaseModel):
-        fields = {name: _redact(part, secrets, name in _QUOTING_FIELDS) for name, part in value if name != "golden"}
-        return value.model_copy(update=fields)
-    if isinstance(value, dict):
-        return {name: _redact(part, secrets, quotes) for name, part in value.items()}
-    if isinstance(value, list):
-        return [_redact(part, secrets, quotes) for part in value]
-    if quotes and isinstance(value, str):
-        for secret, name in secrets.items():
-            value = value.replace(secret, f"[{name}]")
-    return value
-
-
-def without_secrets(result: M) -> M:
-    text = result.model_dump_json()
-    quoted = {
-        secret: name for secret, name in _secrets().items() if json.dumps(secret, ensure_ascii=False)[1:-1] in text
-    }
-    return _redact(result, quoted) if quoted else result

@@ -15,6 +15,9 @@ from harness.results import Preview
 
 # Manifests round their times, and MP3 decoders disagree on the padding.
 _ROUNDING_SECONDS = 0.1
+PREVIEW_RATE = 16_000
+PEAK_COUNT = 120
+MP3_COMPRESSION = 0.75
 
 
 def load_audio(case: Case, rate: int) -> NDArray[np.float32]:
@@ -82,11 +85,6 @@ def wav_bytes(samples: NDArray[np.float32], rate: int) -> bytes:
     stream = io.BytesIO()
     soundfile.write(stream, pcm if is_exact else samples, rate, "PCM_16" if is_exact else "FLOAT", format="WAV")
     return stream.getvalue()
-
-
-PREVIEW_RATE = 16_000
-PEAK_COUNT = 120
-MP3_COMPRESSION = 0.75
 
 
 def make_preview(samples: NDArray[np.float32], rate: int) -> Preview:

@@ -75,7 +75,10 @@ class LogitsComparison:
     def _own_features(self, item: Item) -> Iterator[Tensors] | None:
         if not self._has_other_front_end:
             return None
-        batches = item.passes(self._host.profile.sample_rate, self._host.profile.window)
+        profile = self._host.profile
+        batches = item.passes(
+            profile.sample_rate, None if profile.decodes_long_clips and not item.probe else profile.window
+        )
         return map(self._host.family.for_case(item.case).features, batches)
 
     @cached_property

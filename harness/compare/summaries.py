@@ -107,11 +107,13 @@ def worst_of(windows: list[Window], native_tokens: int, limits: Limits) -> Windo
     """Of a folder's split and merged decoders: the transcript that departs further, with the larger errors."""
 
     def departure(window: Window) -> tuple[float, ...]:
+        misaligned = round(window.alignment_error, 3)
         if not limits.is_reduced:
-            return (window.divergence.gap if window.divergence else -1, max(window.errors))
+            gap = window.divergence.gap if window.divergence else -1
+            return gap, window.decision_gap < np.inf, misaligned, max(window.errors)
         trace = Trace(windows=[window])
         miswired = miswired_step(trace, cache_tolerance([trace], limits.precision))
-        return miswired is not None, abs(len(window.tokens) - native_tokens), max(window.errors)
+        return miswired is not None, abs(len(window.tokens) - native_tokens), misaligned, max(window.errors)
 
     worst = max(windows, key=departure)
     furthest = max(windows, key=lambda window: max(window.errors))

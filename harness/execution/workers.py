@@ -24,6 +24,20 @@ _MOST_DEATHS = 2
 
 _shared_cells: list[StageCell] = []
 """In a worker: memory that the gate can read, a cell for each job that is under way."""
+_FOR_MODELS = ("transformers.modeling_utils", "transformers.generation.utils", "peft")
+_SERVER_ENVIRONMENT = {
+    # Otherwise the current folder is on its path, where a user's `torch.py` would be taken for torch.
+    "PYTHONSAFEPATH": "1",
+    # After a kill, Python's tracker removes the pool's semaphores, which needs no warning.
+    "PYTHONWARNINGS": "ignore:resource_tracker",
+    # Huge pages, and freed blocks kept for the next tensor: a tenth less time in both torch and ONNX Runtime.
+    "GLIBC_TUNABLES": ":".join(
+        f"glibc.malloc.{setting}"
+        for setting in ("hugetlb=1", f"mmap_threshold={32 << 20}", f"trim_threshold={128 << 20}")
+    ),
+}
+# A Dask worker runs shards in several threads.
+_ENVIRONMENT_LOCK = threading.Lock()
 
 
 class Workers:
@@ -116,22 +130,6 @@ def _cause_of_death(status: int) -> str:
         return f"its process exited with status {status}"
     name = signal.Signals(-status).name
     return f"its process was killed by {name}" + (", as happens when memory runs out" if name == "SIGKILL" else "")
-
-
-_FOR_MODELS = ("transformers.modeling_utils", "transformers.generation.utils", "peft")
-_SERVER_ENVIRONMENT = {
-    # Otherwise the current folder is on its path, where a user's `torch.py` would be taken for torch.
-    "PYTHONSAFEPATH": "1",
-    # After a kill, Python's tracker removes the pool's semaphores, which needs no warning.
-    "PYTHONWARNINGS": "ignore:resource_tracker",
-    # Huge pages, and freed blocks kept for the next tensor: a tenth less time in both torch and ONNX Runtime.
-    "GLIBC_TUNABLES": ":".join(
-        f"glibc.malloc.{setting}"
-        for setting in ("hugetlb=1", f"mmap_threshold={32 << 20}", f"trim_threshold={128 << 20}")
-    ),
-}
-# A Dask worker runs shards in several threads.
-_ENVIRONMENT_LOCK = threading.Lock()
 
 
 def start_importing(loads_models: bool) -> Any:

@@ -13,6 +13,11 @@ from harness.wording import names
 
 WAVEFORM = "waveform"
 """Among a case's features: the samples themselves, for graphs that compute their own features."""
+PAST = "past_key_values."
+PRESENT = "present."
+CROSS_ATTENTION = "cross_attentions."
+CROSS = (".encoder.", ".cross.")
+"""In the names of the cross-attention cache. The first is ours."""
 
 
 class Graph(Protocol):
@@ -37,13 +42,6 @@ class ModelShape:
     audio_token: int | None = None
     """The id in the prompt that the encoder's output takes the place of. None if the decoder attends to it."""
     normalises_waveform: bool = False
-
-
-PAST = "past_key_values."
-PRESENT = "present."
-CROSS_ATTENTION = "cross_attentions."
-CROSS = (".encoder.", ".cross.")
-"""In the names of the cross-attention cache. The first is ours."""
 
 
 def is_cross(name: str) -> bool:

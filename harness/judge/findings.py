@@ -25,11 +25,8 @@ class FindingsOf:
         self._adapter = None
         if strength and strength.is_wrong:
             if weights := self._differences.get("weights"):
-                lines = [
-                    weights.message,
-                    *([f"By its logits, {adapter_fault(strength)}"] if strength.explains_the_error else []),
-                ]
-                self._differences["weights"] = Problem(code=weights.code, message="\n".join(lines))
+                said = f"\nBy its logits, {adapter_fault(strength)}" if strength.explains_the_error else ""
+                self._differences["weights"] = Problem(code=weights.code, message=weights.message + said)
             elif not self._numeric_stages:
                 self._differences["weights"] = Problem(code="adapter-strength", message=adapter_fault(strength))
             elif strength.explains_the_error:
@@ -46,6 +43,9 @@ class FindingsOf:
     def _file_differences(self) -> dict[Stage, Problem]:
         profile = self._run.profile
         differences = dict(profile.differences)
+        if self._numeric_stages == {"step"} and "prefill" in differences and "step" not in differences:
+            # A graph may look its positions up in another way once it has a cache, which only the cases show.
+            differences["step"] = differences.pop("prefill")
         if profile.decoding_rules:
             with_idle = uses_every_setting(self._spec, self._native)
             differences |= rule_differences(

@@ -13,6 +13,8 @@ from harness.results import Code, Finding, Normaliser, WerSummary, WordErrors
 from harness.trace import Trace
 
 _RESAMPLES = 1000
+OVERALL = "overall"
+Counts = Mapping[str, WordErrors]
 
 
 def count_errors(*, reference: str, hypothesis: str, normaliser: Normaliser = "basic") -> WordErrors:
@@ -47,10 +49,6 @@ def paired_interval(before: Sequence[WordErrors], after: Sequence[WordErrors]) -
     drawn = np.random.default_rng(0).multinomial(len(before), clips / len(before), size=_RESAMPLES)
     low, high = np.percentile(drawn @ changes / np.maximum(drawn @ words, 1), [2.5, 97.5])
     return float(low), float(high)
-
-
-OVERALL = "overall"
-Counts = Mapping[str, WordErrors]
 
 
 class Scorer:

@@ -24,6 +24,10 @@ from harness.suite.inventory import read_graph
 from harness.suite.plan import Plan
 from harness.wording import count
 
+PROFILE = f"{PROBE_PREFIX}profile"
+"""The name of a pipeline's one job that is no case. No case can have it, as `probe:` is reserved."""
+_ROLES: tuple[GraphRole, ...] = ("decoder", "encoder", "embed")
+
 
 def checkpoint_of(spec: CandidateSpec) -> Path | None:
     return spec.checkpoint if isinstance(spec, TorchSpec) else None
@@ -64,10 +68,6 @@ class Keys:
         return key(what, self._reference, files, spec.identity, item and self.reference("", item))
 
 
-PROFILE = f"{PROBE_PREFIX}profile"
-"""The name of a pipeline's one job that is no case. No case can have it, as `probe:` is reserved."""
-
-
 class Context:
     def __init__(self, plan: Plan, cases: list[Case], cache: Cache, workers: int | None, progress: Progress) -> None:
         self._threads = machine.threads_per_worker(plan.weights_size)
@@ -97,9 +97,6 @@ class Context:
         """In workers that end with these jobs."""
         with self.workers(loads_models) as workers:
             return self.memo.compute(workers, label, jobs)
-
-
-_ROLES: tuple[GraphRole, ...] = ("decoder", "encoder", "embed")
 
 
 class Builds:

@@ -14,8 +14,9 @@ from harness.files import relative, write_atomically
 from harness.gate import check_suite
 from harness.judge.suite import Checked
 from harness.progress import ProgressDisplay
-from harness.publish import Run, without_secrets
+from harness.publish import Run
 from harness.pytest_gate.items import GateFile, GateItem, Summary, selection_for, tests_of
+from harness.redaction import without_secrets
 from harness.report.terminal import format_error, format_finding
 from harness.suite.config import load_config
 from harness.suite.options import Options

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -57,10 +58,16 @@ class Named:
     revision: str | None = None
 
 
+@lru_cache(maxsize=8)
+def _configs_from_the_hub(named: Named, root: Path) -> Path:
+    """Asked for several times in a run, and each would be a request."""
+    return _download(named.key, named.name, root, named.revision, list(CONFIG_PATTERNS))
+
+
 def config_folder(named: Named, root: Path) -> Path:
     """All of a model but its weights."""
     path = local(named.name, root)
-    return path if path.exists() else _download(named.key, named.name, root, named.revision, list(CONFIG_PATTERNS))
+    return path if path.exists() else _configs_from_the_hub(named, root)
 
 
 def reference_names(suite: Suite, root: Path) -> tuple[Named, Named | None]:

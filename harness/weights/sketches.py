@@ -18,6 +18,10 @@ Compute = Callable[[Array], Array]
 # How far rounding moves a row's sketch, as a share of its size. For fp32, well below the rounding of fp16.
 ROUNDING: dict[Precision, float] = {"fp32": 2e-5, "fp16": 2**-9, "bf16": 2**-6}
 _QUANTISING = 0.5
+_CHUNK = 2048
+Kind = Literal["embedding table", "position table", "output head"]
+Side = Literal["encoder", "decoder"]
+Table = tuple[Side, Kind]
 
 
 def sketch_of(tensor: torch.Tensor) -> Array:
@@ -121,12 +125,6 @@ class TableSketch:
             ratios = _dots(actual, expected) / _dots(expected, expected)
         ratios = ratios[np.isfinite(ratios) & (ratios != 0)]
         return float(np.quantile(ratios, 0.5, method="lower")) if len(ratios) else 1.0
-
-
-Kind = Literal["embedding table", "position table", "output head"]
-Side = Literal["encoder", "decoder"]
-Table = tuple[Side, Kind]
-_CHUNK = 2048
 
 
 def chunks(rows: int) -> list[Array]:
