@@ -125,7 +125,12 @@ class SuiteJudge:
         return findings
 
     def _lost_timestamps(self) -> list[Finding]:
-        spoken = {case: trace.transcript for case, trace in self._native.items() if trace.text and trace.stop == "eos"}
+        # A window that was cut at the length limit may only not have reached its timestamp.
+        spoken = {
+            case: trace.transcript
+            for case, trace in self._native.items()
+            if any(window.text and window.stop == "eos" for window in trace.windows)
+        }
         untimed = [case for case in self._order if (transcript := spoken.get(case)) and not transcript.is_timed]
         if not self._observations.reference.gives_timestamps or 2 * len(untimed) <= len(spoken):
             return []

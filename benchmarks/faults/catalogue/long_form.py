@@ -84,7 +84,8 @@ def timestamps_forgotten_in_training(bench: Bench) -> None:
     bench.keys["pipelines"] = ["native"]
     with edits.tensors_of(bench.copy("model", bench.pristine / "merged") / "model.safetensors") as tensors:
         table = tensors["model.decoder.embed_tokens.weight"]
-        # The row of a token that the model never predicts.
+        # It goes on after the first timestamp as it does after <|notimestamps|>, and never predicts another.
+        table[FIRST_TIMESTAMP] = table[FIRST_TIMESTAMP - 1]
         table[FIRST_TIMESTAMP + 1 :] = table[50359]
 
 
