@@ -16,17 +16,17 @@ from harness.execution.cache import Cache, default_root
 from harness.export import export_suite
 from harness.gate import check_suite
 from harness.goldens import record_goldens
-from harness.init import add_suite
+from harness.init import add_suite, converted_nearby
 from harness.judge.suite import Checked
 from harness.progress import ProgressDisplay
 from harness.publish import Run
 from harness.report.terminal import format_error, format_finding
 from harness.results import Results
-from harness.suite.config import CONFIG_NAME, Config, config_from_flags, load_config
+from harness.suite.config import CONFIG_NAME, FOLDER_RUNTIMES, Config, config_from_flags, load_config
 from harness.suite.flags import add_suite_flags, as_flags, suite_table
 from harness.suite.options import WHOLE, Options, Selection
 from harness.switches import SWITCHES
-from harness.wording import count, nearest
+from harness.wording import count, nearest, printable
 
 _EXIT_CODES = {"pass": 0, "fail": 1, "error": 2}
 _INTERRUPTED = 130
@@ -124,6 +124,9 @@ def init(arguments: argparse.Namespace) -> int:
     name, found = add_suite(file, suite_table(arguments), arguments.suite)
     cases = count(len(found.cases), "case")
     print(f"Wrote the suite {name} to {file}: {cases} through {', '.join(found.pipelines)}.")
+    if not any(getattr(arguments, key) for key in ("onnx", "merged", *FOLDER_RUNTIMES)):
+        for folder, key in converted_nearby().items():
+            print(printable(f'{folder} looks converted for {key}. To check it, add to the suite: {key} = "{folder}"'))
     where = f" --config {shlex.quote(str(file))}" if arguments.config else ""
     print(f"Record its golden with:\n  equiv check --update{where}")
     return 0

@@ -1,8 +1,11 @@
 """The one error that users see without a traceback, and others put into words."""
 
 import errno
+import importlib.util
 import os
 import traceback
+
+_EXTRAS = ("ctranslate2", "openvino", "faster-whisper", "onnx-asr", "sherpa-onnx", "openvino-genai")
 
 
 class CannotCheckError(Exception):
@@ -23,6 +26,18 @@ class CandidateError(Exception):
 
 class ShapeError(CandidateError):
     """Tensors cannot be compared or loaded, as their shapes differ."""
+
+
+def require_installed(extra: str) -> None:
+    """Each of the package's extras for a runtime has the name of the library that it installs."""
+    if extra in _EXTRAS and not importlib.util.find_spec(extra.replace("-", "_")):
+        raise not_installed(extra)
+
+
+def not_installed(extra: str, why: str = "is not installed") -> CannotCheckError:
+    return CannotCheckError(
+        f"{extra} {why}. Run `pip install {extra}`, or `pip install '.[{extra}]'` in a clone of equivalence-harness."
+    )
 
 
 def explain(error: Exception) -> str:

@@ -22,6 +22,7 @@ _PATH_KEYS = ("model", "clips", "adapter", "merged", "onnx", *FOLDER_RUNTIMES)
 
 
 def add_suite(file: Path, flags: dict[str, Any], name: str | None) -> tuple[str, Outline]:
+    flags = {_key_of(key, value, flags): value for key, value in flags.items()}
     config = config_from_flags(flags, name)
     (name,) = config.suites
     if file.exists() and name in load_config(file).suites:
@@ -37,6 +38,28 @@ def add_suite(file: Path, flags: dict[str, Any], name: str | None) -> tuple[str,
     before = file.read_bytes() + b"\n" if file.exists() else b"# Paths are relative to this file.\n"
     write_atomically(file, before + tomli_w.dumps({"suites": {name: table}}).encode())
     return name, found
+
+
+def _key_of(key: str, value: Any, flags: dict[str, Any]) -> str:
+    """A converted folder goes under its runtime's key, whichever flag for an artefact gave it."""
+    if key not in ("merged", "onnx", *FOLDER_RUNTIMES):
+        return key
+    folder = typed_path(value)
+    is_as_said = (key == "onnx" and any(folder.rglob("*.onnx"))) or (key == "merged" and sources.weight_files(folder))
+    runtime = sources.converted_for(folder)
+    return key if is_as_said or not runtime or runtime in flags else runtime
+
+
+def converted_nearby() -> dict[str, str]:
+    """The converted folders here and up to two levels below, each with its key."""
+    here = Path()
+    folders = sources.visible(here, filter(Path.is_dir, [*here.glob("*"), *here.glob("*/*")]))
+    # Many a folder holds some XML file. IR has its weights beside it.
+    return {
+        folder.as_posix(): key
+        for folder in folders
+        if any(folder.glob("*.bin")) and (key := sources.converted_for(folder))
+    }
 
 
 def _validate(config: Config, name: str, found: Outline) -> None:

@@ -111,6 +111,14 @@ class ExportConfig:
     vocabularies: dict[str, dict[int, str]] = field(default_factory=dict)
     """Token tables that are read in place of the tokenizer, by file name."""
     normalises_waveform: bool = False
+    is_complete: bool = False
+    """Whether its runtime reads no generation config besides."""
+    takes_raw_audio: bool = False
+    """Whether its graph normalises the samples itself."""
+    samples_per_frame: int | None = None
+    """By which its runtime counts the frames that it keeps."""
+    masks_frames: bool = False
+    """Whether its runtime gives the decoder a mask of the encoder's output, and not of its input."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ _QUOTING_FIELDS = {
     "notes",
     "not_checked",
     "settings",
+    "runtime_options",
     "model",
     "rerun",
 }

@@ -9,6 +9,7 @@ from harness.results import Stage
 Precision = Literal["fp32", "fp16", "bf16", "int8", "int4"]
 GraphRole = Literal["encoder", "embed", "decoder", "decoder_with_past"]
 
+Client = Literal["faster-whisper", "onnx-asr", "sherpa-onnx", "openvino-genai"]
 CPU = "CPUExecutionProvider"
 
 EXPORT_SETTINGS = "equivalence.json"
@@ -86,6 +87,7 @@ class Limits:
     allow_ties: bool = False
     max_wer_increase: float = 0.0
     max_wer: float | None = None
+    max_kl: float | None = None
 
     @property
     def is_reduced(self) -> bool:
@@ -105,6 +107,7 @@ class CandidateSpec:
     folder: Path | None = None
     """The user's folder, whose configs and tokenizer are part of the candidate."""
     derived_from: tuple[str, ...] = ()
+    runtime_options: dict[str, Any] = field(default_factory=dict)
 
     gives_logits: ClassVar[bool] = True
     """False if that is known before it is opened, which spares it the recordings and the probes."""
@@ -126,7 +129,7 @@ class CandidateSpec:
     @property
     def identity(self) -> tuple[object, ...]:
         """What decides its results, besides its files."""
-        return self.runtime, self.limits.precision
+        return self.runtime, self.limits.precision, self.limits.max_kl, self.runtime_options
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +141,23 @@ class ExternalSpec(CandidateSpec):
     gives_logits = False
     first_stage: ClassVar[Stage] = "text"
     runs_user_code: ClassVar[bool] = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientSpec(CandidateSpec):
+    """Another pipeline's artefact, run from audio to text by a library that people ship it with."""
+
+    runtime: str = "clients"
+    client: Client
+    artefact: CandidateSpec
+    variant: str | None = None
+
+    gives_logits = False
+    first_stage: ClassVar[Stage] = "text"
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return self.client, self.variant, *self.artefact.identity
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """How far a correct candidate may be from the reference: a tolerance at fp32, a budget at reduced precision."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, median
 
 from harness.specs import Limits, Precision
@@ -58,6 +58,23 @@ BUDGETS: dict[Precision, Budget] = {
     "int8": Budget(5e-3, 2.5e-2, 0.97, 0.02, 0.3),
     "int4": Budget(0.25, 0.7, 0.85, 0.02, 0.5),
 }
+
+
+def budget_of(limits: Limits) -> Budget:
+    """Ours for that precision, or in the same proportions around the user's `max_kl`."""
+    ours = BUDGETS[limits.precision]
+    factor = (limits.max_kl or ours.mean_kl) / ours.mean_kl
+    # KL grows with the square of the logits' error, and the share of flipped tokens with the error itself.
+    flips = factor**0.5
+    return replace(
+        ours,
+        mean_kl=ours.mean_kl * factor,
+        worst_kl=ours.worst_kl * factor,
+        agreement=max(1 - (1 - ours.agreement) * flips, 0.0),
+        changed_words=min(ours.changed_words * flips, 1.0),
+    )
+
+
 RUN = 16
 """Cached steps are judged so many at a time."""
 _SHORT_RUN = 4

@@ -226,6 +226,12 @@ class CandidateProfile(Record):
     hints: dict[Stage, list[str]] = {}
     """What its files suggest, should that stage fail."""
     not_checked: list[str] = []
+    options: dict[str, str] = {}
+    """Of its runtime: those under which it ran."""
+    has_other_search: bool = False
+    """Whether its own search may rightly choose other tokens than `generate()` does, under these settings."""
+    front_end: str = ""
+    """How a client's features differ from the reference's, as a sentence without its full stop."""
     crash: Crash | None = None
 
 
@@ -244,6 +250,8 @@ class PipelineTraces(Record):
     locations: dict[str, Location] = {}
     beam_gaps: dict[str, float] = {}
     """By case, where beam search gave another result: how far from its own the reference scores it."""
+    native_on_its_features: dict[str, str] = {}
+    """By case, where a client's text differs: what the reference says when it is given the client's features."""
     lint: dict[Stage, list[str]] = {}
     error: str | None = None
     """Why the pipeline could not be checked."""
@@ -279,6 +287,7 @@ class Observations(Record):
             ours.traces |= theirs.traces
             ours.locations |= theirs.locations
             ours.beam_gaps |= theirs.beam_gaps
+            ours.native_on_its_features |= theirs.native_on_its_features
             ours.lint = ours.lint or theirs.lint
             ours.error = ours.error or theirs.error
             ours.profile.crash = ours.profile.crash or theirs.profile.crash

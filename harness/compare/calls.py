@@ -29,6 +29,9 @@ def compare_call(
     note_encoder_error(window, session, call)
     is_same = own and own.logits.size and (own.prompt, own.path) == (call.prompt, call.path)
     logits = own.logits if own and is_same else session.logits(call.prompt, call.path)
+    if session.unscored and logits.shape == call.logits.shape:
+        logits = logits.copy()
+        logits[..., session.unscored] = call.logits[..., session.unscored]
     if session.gives_log_probabilities and logits.shape == call.logits.shape:
         logits = logits + (call.logits - log_softmax(call.logits))
     note_encoder_error(window, session, call)

@@ -10,7 +10,7 @@ from harness.compare.logits import LogitsComparison
 from harness.compare.outputs import OutputsComparison
 from harness.crashes import enter_stage
 from harness.recording import Recording
-from harness.runtimes.offers import GivesLogits, GivesOutputs, GivesText, Host, ReadsFiles, open_runtime
+from harness.runtimes.offers import Describes, GivesLogits, GivesOutputs, GivesText, Host, ReadsFiles, open_runtime
 from harness.trace import CandidateProfile, Trace, Window
 
 
@@ -38,7 +38,11 @@ class _TextComparison:
 
     def profile(self, seed: Case, sketches: Tensors) -> CandidateProfile:
         lacking = "It gives only text: logits, tokens and rules were not compared, and no probe was run."
-        return CandidateProfile(gives_logits=False, not_checked=[lacking])
+        # A client's artefact has a pipeline of its own for those.
+        profile = CandidateProfile(gives_logits=False, not_checked=[] if self.host.spec.derived_from else [lacking])
+        if isinstance(self.runtime, Describes):
+            self.runtime.describe(profile)
+        return profile
 
     def trace(self, item: Item, recording: Recording) -> Trace:
         if item.probe:

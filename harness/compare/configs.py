@@ -39,9 +39,10 @@ def compare_configs(profile: CandidateProfile, family: Family, reference: Family
     if is_checkpoint and (problem := _lost_files(family, reference)):
         profile.differences["text"] = Problem(code="tokenizer-differs", message=f"{problem}\n{_REMEDY}")
     borrowed = {
-        "preprocessor config": family.takes == "audio" and not own.extractor,
-        "generation config": has_decoder and not (own.generation or family.own.export_config.prompt_ids),
-        "tokenizer": not own.tokenizer,
+        "preprocessor config": family.takes == "audio"
+        and not (own.extractor or family.own.export_config.takes_raw_audio),
+        "generation config": has_decoder and not (own.generation or family.own.export_config.is_complete),
+        "tokenizer": not (own.tokenizer or family.own.export_config.takes_raw_audio),
         "chat template": family.reads_chat_template and not (own.template or family.own.export_config.prompt_ids),
     }
     if lacking := [name for name, lacks in borrowed.items() if lacks]:

@@ -16,10 +16,11 @@ from harness.compare.tables import compare_tables
 from harness.compare.weights import compare_weights
 from harness.crashes import Crash, enter_stage
 from harness.decoding.search import Steps
-from harness.decoding.strategies import detector
+from harness.decoding.strategies import Searches, detector
 from harness.errors import CandidateError, CannotCheckError, LanguageError, require_resources
 from harness.recording import Call, Recording
 from harness.runtimes.offers import (
+    Describes,
     Generates,
     GivesLogits,
     HoldsTables,
@@ -47,6 +48,8 @@ class LogitsComparison:
             compare_tables(profile, runtime, sketches, host.reference_family, self._limits.precision)
         else:
             profile.not_checked.append("Its weights cannot be read, so those that no case uses were not compared.")
+        if isinstance(runtime, Describes):
+            runtime.describe(profile)
         return profile
 
     def trace(self, item: Item, recording: Recording) -> Trace:
@@ -137,6 +140,8 @@ class LogitsComparison:
             if (own.prompt, own.path) == (call.prompt, call.path):
                 window.errors = np.maximum(window.errors, step_errors(own.logits, call.logits)).tolist()
             return own.path
+        if isinstance(session, Searches) and item.is_sampled:
+            path = None
         return family.decoding.decode(session, features, window.prompt).path if path is None else path
 
 

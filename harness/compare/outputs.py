@@ -22,7 +22,7 @@ from harness.graphs.output_error import (
 from harness.recording import Call, Recording
 from harness.results import Divergence
 from harness.runtimes.offers import GivesOutputs, Host, NotApplicableError
-from harness.tolerances import BUDGETS, FLOOR
+from harness.tolerances import FLOOR, budget_of
 from harness.trace import CandidateProfile, Problem, Trace, Window
 
 
@@ -84,6 +84,6 @@ class OutputsComparison:
         name = max(costs, key=lambda name: costs[name].kl)
         # The budget is for a mean, in which good outputs must not make up for a bad one.
         window.kl = [costs[name].kl] * len(outputs)
-        if BUDGETS[precision].mean_kl < costs[name].kl < math.inf:
+        if budget_of(self._limits).mean_kl < costs[name].kl < math.inf:
             reason = pattern_of(outputs[name], reference.encoded[name]) or costs[name].reason
             window.pattern = f"output {name!r}: {reason}"

@@ -11,7 +11,7 @@ import numpy as np
 
 from harness.arrays import Array, Tensors, log_softmax
 from harness.decoding.search import Decoded, greedy_search
-from harness.decoding.strategies import Autoregressive, Forced, steps_of
+from harness.decoding.strategies import Autoregressive, Forced, Searches, steps_of
 from harness.recording import Attempt, Call, Keep, Outcome
 from harness.trace import Window
 
@@ -120,6 +120,8 @@ class LongForm:
             decoded = decoding.decode(model, features, prompt)
         elif path := listener.sampled_path(attempt):
             decoded = Decoded(path)
+        elif isinstance(model, Searches):
+            decoded = Decoded(model.search(decoding.search(features, prompt), attempt.temperature))
         else:
             search, random = decoding.search(features, prompt), np.random.default_rng(attempt.seek)
 

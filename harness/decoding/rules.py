@@ -148,7 +148,7 @@ class Search:
         self.prompt = prompt
         self.limit = limit
         """The most new tokens."""
-        self._source, self._timestamps = source, timestamps
+        self._source, self.timestamps = source, timestamps
         self._processors = _processors(rules, len(prompt), limit, source, timestamps)
 
     def scores(self, paths: list[list[int]], logits: Array) -> Array:
@@ -164,10 +164,10 @@ class Search:
 
     def timestamp_gap(self, path: list[int], logits: Array, tokens: tuple[int, int]) -> float:
         """Between a timestamp and a word: all timestamps together are held against the best word."""
-        first = self._timestamps.no_timestamps_token_id + 1 if self._timestamps else 0
+        first = self.timestamps.no_timestamps_token_id + 1 if self.timestamps else 0
         if not min(tokens) < first <= max(tokens):
             return math.inf
-        without_that_rule = copy.copy(self._timestamps)
+        without_that_rule = copy.copy(self.timestamps)
         without_that_rule._detect_timestamp_from_logprob = False
         scores = Search(self.rules, self.prompt, self.limit, self._source, without_that_rule).scores(
             [path], logits[None]

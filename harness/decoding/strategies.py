@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import cycle, groupby, islice
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -21,6 +21,14 @@ _LONGEST_PROBE = 1024
 class Forced(Protocol):
     def logits(self, prompt: list[int], path: list[int]) -> Array:
         """[batch, steps, vocabulary]: what the model scores before each token of `path`."""
+
+
+@runtime_checkable
+class Searches(Protocol):
+    """A decoder that ships with a search of its own."""
+
+    def search(self, search: Search, temperature: float = 0.0) -> list[int]:
+        """The path that it finds, with as many of these rules as it has. With a temperature, it samples."""
 
 
 class Decoding(ABC):
@@ -104,6 +112,8 @@ class Autoregressive(Decoding):
         self.beams = self.rules.num_beams
 
     def decode(self, model: Forced, features: Tensors, prompt: list[int]) -> Decoded:
+        if isinstance(model, Searches):
+            return Decoded(model.search(self.search(features, prompt)))
         if self.unsupported:
             raise CannotCheckError(
                 f"our decode loop does not implement {', '.join(self.unsupported)}. Turn it off in `generate`, "

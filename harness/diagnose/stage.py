@@ -8,7 +8,7 @@ from typing import NamedTuple
 from harness.clips.case import REPEAT
 from harness.results import Stage
 from harness.specs import CandidateSpec, CheckpointSpec
-from harness.tolerances import BUDGETS, first_bad_step, mean_kl, tolerance_of, window_of
+from harness.tolerances import budget_of, first_bad_step, mean_kl, tolerance_of, window_of
 from harness.trace import Location, Observations, Trace
 
 HEADLINES: dict[Stage, str] = {
@@ -110,13 +110,15 @@ class Locator(ABC):
             return KEEPS_STATE
         if isinstance(self._spec, CheckpointSpec):
             return "Its weights are right: look at its config.json."
+        if stage == "prefill" and trace.windows and "encoder" not in trace.windows[0].stage_errors:
+            return "It does not show its encoder's output, so look at the weights of both the encoder and the decoder."
         graphs = (trace.windows and trace.windows[-1].graphs) or ["the decoder"]
         return _USUAL_CAUSES.get(stage, "").format(first=graphs[0], later=graphs[-1])
 
 
 class BudgetLocator(Locator):
     def _passes(self, case: str, replay: Trace) -> bool:
-        budget, before = BUDGETS[self._spec.limits.precision].mean_kl, mean_kl([self._run.traces[case]])
+        budget, before = budget_of(self._spec.limits).mean_kl, mean_kl([self._run.traces[case]])
         return replay.error < float("inf") and mean_kl([replay]) <= min(budget, before / 2 or budget)
 
     def _starts_wrong(self, case: str) -> bool:

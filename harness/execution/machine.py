@@ -114,7 +114,7 @@ def _library_state(module: str, location: Path) -> str:
 
 def _runtime_libraries() -> set[str]:
     """What the runtimes import. A new one brings a library that no list here names."""
-    sources = (file.read_text("utf-8") for file in (Path(__file__).parents[1] / "runtimes").glob("*.py"))
+    sources = (file.read_text("utf-8") for file in (Path(__file__).parents[1] / "runtimes").rglob("*.py"))
     imported = {name for source in sources for name in re.findall(r"^\s*(?:import|from) (\w+)", source, re.MULTILINE)}
     return imported - sys.stdlib_module_names - {"harness"}
 

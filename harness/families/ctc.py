@@ -1,19 +1,22 @@
 """wav2vec2 and its relatives: one pass gives a label for every frame."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
-from harness.arrays import Array, Tensors
+from harness.arrays import Array, Source, Tensors
 from harness.decoding.strategies import Ctc, near_paths
 from harness.errors import LanguageError
 from harness.families import has_language_weights
 from harness.families.kinds.family import Model, Split, to_array, to_torch
 from harness.families.kinds.languages import model_code
 from harness.files import read_json
+from harness.graphs.protocol import WAVEFORM
 from harness.graphs.torch_graph import Example, TorchGraph
 from harness.recording import Call
 from harness.specs import GraphRole
@@ -84,6 +87,13 @@ class CtcFamily(Split):
     def decoding(self) -> Ctc:
         return Ctc(self.tokenizer.pad_token_id)
 
+    def features(self, sources: Sequence[Source]) -> Tensors:
+        features = super().features(sources)
+        if "input_values" not in features:
+            return features
+        length = features["input_values"].shape[1]
+        return features | {WAVEFORM: np.stack([np.pad(row, (0, length - len(row))) for row in sources])}
+
     def generate(self, model: Model, features: Tensors) -> Call:
         call = self.force(model, features, [], [])
         call.path = self.decoding.implied_path(call, call.logits)
@@ -93,15 +103,19 @@ class CtcFamily(Split):
     def force(
         self, model: Model, features: Tensors, prompt: list[int], path: list[int], encoded: Array | None = None
     ) -> Call:
-        return Call(features, {}, to_array(model(**to_torch(features, model)).logits))
+        return Call(features, {}, to_array(model(**to_torch(_model_inputs(features), model)).logits))
 
     def graphs(self, model: Model) -> dict[GraphRole, TorchGraph]:
         second = torch.zeros(self.sample_rate).numpy()
         inputs = {
             name: Example(("batch", 2), ("length", array.shape[1]), *array.shape[2:], dtype=_dtype(array))
-            for name, array in self.features([second, second]).items()
+            for name, array in _model_inputs(self.features([second, second])).items()
         }
         return {"encoder": TorchGraph(model, lambda **given: [model(**given).logits], inputs, ["logits"])}
+
+
+def _model_inputs(features: Tensors) -> Tensors:
+    return {name: array for name, array in features.items() if name != WAVEFORM}
 
 
 def _dtype(array: Array) -> torch.dtype:

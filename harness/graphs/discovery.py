@@ -20,7 +20,7 @@ _TAG = re.compile(
 )
 _PLAIN = "fp32"
 _PLACES = ("*.onnx", "onnx/*.onnx", "*/model.onnx")
-_CACHE_INPUTS = (PAST, "in_n_layer_self_")
+_CACHE_INPUTS = (PAST, "in_n_layer_self_", "beam_idx")
 
 
 def find_graphs(folder: Path, variant: str | None) -> list[Path]:

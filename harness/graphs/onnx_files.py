@@ -1,6 +1,6 @@
 """An ONNX file: what it declares, and running it with ONNX Runtime."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from harness.arrays import Tensors
 from harness.errors import CannotCheckError
 from harness.graphs.protocol import BoundGraph
-from harness.specs import CPU, GraphFile, TensorSpec
+from harness.specs import CPU, GraphFile, GraphsSpec, TensorSpec
 
 
 def load_structure(file: Path) -> onnx.ModelProto:
@@ -79,7 +79,7 @@ def open_session(model: Path | bytes, providers: Sequence[str], threads: int, op
             "Install the build that has it."
         )
     options = options or ort.SessionOptions()
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads = options.intra_op_num_threads or threads
     options.log_severity_level = 4
     # Several sessions take turns in one process, and one that spins takes the cores from the next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -96,23 +96,38 @@ def open_session(model: Path | bytes, providers: Sequence[str], threads: int, op
     return session
 
 
+def session_options(given: Mapping[str, Any]) -> Any:
+    """A key with a dot is a config entry. Any other is an attribute of `SessionOptions`."""
+    options = ort.SessionOptions()
+    for name, value in given.items():
+        try:
+            if "." in name:
+                options.add_session_config_entry(name, str(int(value) if isinstance(value, bool) else value))
+            else:
+                choices = getattr(getattr(options, name), "__members__", {})
+                setattr(options, name, choices.get(value, value))
+        except (AttributeError, TypeError, RuntimeError):
+            raise CannotCheckError(f"runtime_options: ONNX Runtime has no session option {name} = {value!r}.") from None
+    return options
+
+
 class OrtGraph:
-    def __init__(self, file: GraphFile, providers: Sequence[str], threads: int) -> None:
-        self._path = file.path
+    def __init__(self, file: GraphFile, spec: GraphsSpec, threads: int) -> None:
+        self._path, self._spec, self._threads = file.path, spec, threads
         self.input_names = list(file.inputs)
         self.output_names = list(file.outputs)
-        self._providers = providers
-        self._threads = threads
 
     @cached_property
     def _session(self) -> Any:
-        return open_session(self._path, self._providers, self._threads)
+        return open_session(
+            self._path, self._spec.providers, self._threads, session_options(self._spec.runtime_options)
+        )
 
     def run(self, feed: Tensors) -> Tensors:
         return dict(zip(self.output_names, self._session.run(self.output_names, feed), strict=True))
 
 
-def open_onnx(file: GraphFile, providers: Sequence[str], threads: int, label: str | None = None) -> BoundGraph:
-    graph = BoundGraph(OrtGraph(file, providers, threads), label or file.path.name, file.inputs)
+def open_onnx(file: GraphFile, spec: GraphsSpec, threads: int, label: str) -> BoundGraph:
+    graph = BoundGraph(OrtGraph(file, spec, threads), label, file.inputs)
     graph.pads_on_the_left = file.pads_on_the_left
     return graph

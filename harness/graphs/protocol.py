@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -32,6 +32,13 @@ class Graph(Protocol):
     def run(self, feed: Tensors) -> Tensors: ...
 
 
+@runtime_checkable
+class KeepsState(Protocol):
+    """A graph whose cache stays inside it."""
+
+    def reset_state(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class ModelShape:
     """What a driver must know of the model, where its graphs do not say."""
@@ -42,6 +49,7 @@ class ModelShape:
     audio_token: int | None = None
     """The id in the prompt that the encoder's output takes the place of. None if the decoder attends to it."""
     normalises_waveform: bool = False
+    masks_frames: bool = False
 
 
 def is_cross(name: str) -> bool:
@@ -132,6 +140,6 @@ class Chain:
 def unknown_layout(why: str, inputs_by_graph: Mapping[str, Sequence[str]]) -> CannotCheckError:
     found = "".join(f"\n  {label}: {names(inputs, 8)}" for label, inputs in inputs_by_graph.items())
     return CannotCheckError(
-        f"unknown ONNX layout: {why}. Graphs and inputs found:{found}\n"
+        f"unknown layout: {why}. Graphs and inputs found:{found}\n"
         "See the layouts in docs/layouts.md, or check the whole runtime with `python` or `command`."
     )

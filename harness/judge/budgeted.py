@@ -8,8 +8,16 @@ from functools import cached_property
 from harness.clips.case import REPEAT, is_probe
 from harness.diagnose.stage import KEEPS_STATE, BudgetLocator, Locator, repeat_shift
 from harness.judge.criterion import Fault, LogitsCriterion, times_fault
-from harness.specs import Precision
-from harness.tolerances import BUDGETS, cache_tolerance, first_bad_step, mean_kl, miswired_step, steps_kl, window_of
+from harness.tolerances import (
+    Budget,
+    budget_of,
+    cache_tolerance,
+    first_bad_step,
+    mean_kl,
+    miswired_step,
+    steps_kl,
+    window_of,
+)
 from harness.trace import LanguageFlip, Trace
 
 
@@ -24,10 +32,9 @@ def measures(clips: Sequence[Trace]) -> dict[str, float]:
     }
 
 
-def overspent(clips: Sequence[Trace], precision: Precision) -> list[str]:
+def overspent(clips: Sequence[Trace], budget: Budget) -> list[str]:
     if not (found := measures(clips)):
         return []
-    budget = BUDGETS[precision]
     steps = sum(len(steps_kl(trace)) for trace in clips)
     # On a few clips, one near tie is a large share of all steps.
     allowed = steps * (1 - budget.agreement)
@@ -83,7 +90,7 @@ class Budgeted(LogitsCriterion):
 
     @cached_property
     def _overspent(self) -> list[str]:
-        return overspent(list(self.clips.values()), self.limits.precision)
+        return overspent(list(self.clips.values()), budget_of(self.limits))
 
     def _worst_clip(self) -> str:
         return max(self.clips, key=lambda case: mean_kl([self.clips[case]]))
@@ -108,15 +115,15 @@ class Budgeted(LogitsCriterion):
         over = Fault(
             "over-budget",
             self.locator.stage(worst),
-            f"it is over the budget for {self.limits.precision}",
+            "it is over max_kl" if self.limits.max_kl else f"it is over the budget for {self.limits.precision}",
             self._overspent + self.clips[worst].patterns,
-            advice="Quantise fewer layers, or with smaller blocks.",
+            advice="Quantise fewer layers, or with smaller blocks. `max_kl` sets a budget of your own.",
             is_numeric=True,
         )
         return faults | dict.fromkeys([worst, *(case for case, f in faults.items() if f.stage != "prompt")], over)
 
     def language_fault(self, case: str, flip: LanguageFlip, where: str) -> Fault | None:
-        if flip.kl <= (budget := BUDGETS[self.limits.precision].worst_kl):
+        if flip.kl <= (budget := budget_of(self.limits).worst_kl):
             return None
         detail = f"KL divergence over the languages {flip.kl:.2g} (budget for {self.limits.precision}: {budget:.2g})"
         return Fault("language-differs", "prompt", "it detects another language than native", [where, detail])
@@ -151,7 +158,7 @@ class Budgeted(LogitsCriterion):
         return Fault("not-repeatable", stage, "it is not repeatable", [detail], advice=KEEPS_STATE)
 
     def _far_off(self, case: str, trace: Trace) -> Fault | None:
-        limit = PROBE_ALLOWANCE * BUDGETS[self.limits.precision].worst_kl
+        limit = PROBE_ALLOWANCE * budget_of(self.limits).worst_kl
         if (kl := mean_kl([trace])) <= limit:
             return None
         headline = f"it departs from native further than {self.limits.precision} explains"

@@ -11,10 +11,10 @@ from harness.judge.exact import Exact
 from harness.judge.findings import FindingsOf
 from harness.judge.rules import idle_differences, uses_every_setting
 from harness.judge.strength import strength_of
-from harness.judge.text import SameText, SimilarText
+from harness.judge.text import ClientText, SameText, SimilarText
 from harness.judge.wer import Counts, Scorer
 from harness.results import CaseResult, PipelineResult, Stage
-from harness.specs import CandidateSpec
+from harness.specs import CandidateSpec, ClientSpec
 from harness.trace import Observations, Trace
 from harness.wording import names
 
@@ -26,6 +26,8 @@ def _short(value: float) -> float:
 
 def criterion_for(observations: Observations, spec: CandidateSpec, scorer: Scorer | None = None) -> Criterion:
     """Without a scorer it can say what else to run, and cannot judge a text runtime."""
+    if isinstance(spec, ClientSpec):
+        return ClientText(observations, spec, scorer)
     if not observations.pipelines[spec.name].profile.gives_logits:
         return SimilarText(observations, spec, scorer) if spec.limits.is_reduced else SameText(observations, spec)
     return (Budgeted if spec.limits.is_reduced else Exact)(observations, spec)
@@ -47,6 +49,8 @@ class CandidateJudge:
         self._faults = self._criterion.faults([case for case in order if case in self._run.traces])
         self._strength = strength_of(self._run.traces.values())
         self.word_errors = scorer.counts(self._run.traces)
+        self.notes = self._criterion.notes()
+        self.wer_may_differ = self._criterion.wer_may_differ
         self.findings = FindingsOf(observations, spec, self._faults, self._strength).findings()
 
     def result(self) -> PipelineResult:
@@ -57,6 +61,7 @@ class CandidateJudge:
         return PipelineResult(
             description=self._spec.description,
             precision=self._spec.limits.precision,
+            runtime_options=self._run.profile.options,
             error=max((error for error, _ in measured), default=None),
             headroom=min((tolerance / error for error, tolerance in measured if error), default=None),
             measures={name: _short(value) for name, value in self._criterion.measures().items()},

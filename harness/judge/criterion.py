@@ -78,6 +78,15 @@ class Criterion(ABC):
     def measures(self) -> dict[str, float]:
         return {}
 
+    @property
+    def wer_may_differ(self) -> bool:
+        """If not, any other text fails already, unless it is a tie that the user accepts."""
+        return self.limits.is_reduced
+
+    def notes(self) -> list[str]:
+        """Why its text differs where that is no fault."""
+        return []
+
     # What the phases that follow the traces should run.
 
     def needs_noise(self) -> set[str]:
@@ -87,6 +96,9 @@ class Criterion(ABC):
         return {}
 
     def cases_to_locate(self) -> list[str]:
+        return []
+
+    def texts_to_explain(self) -> list[str]:
         return []
 
 

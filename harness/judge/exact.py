@@ -6,11 +6,12 @@ from itertools import zip_longest
 
 from harness.clips.case import is_probe
 from harness.diagnose.stage import ExactLocator, Locator
+from harness.judge.budgeted import derailed
 from harness.judge.criterion import ACCEPT_TIES, Fault, LogitsCriterion, times_fault
 from harness.results import NATIVE, Stage
 from harness.tolerances import CEILING, FLOOR, TIMES_NOISE, first_bad_step, tolerance_of
 from harness.trace import LanguageFlip
-from harness.wording import side_by_side
+from harness.wording import count, names, side_by_side
 
 _OTHER_RULES = "it chooses other tokens from the same logits"
 # Attention is standardised before it is aligned, and rounding moves it by far less than this.
@@ -43,8 +44,21 @@ class Exact(LogitsCriterion):
             case: [window.tokens for window in trace.windows]
             for case, trace in self.clips.items()
             if self.observations.reference.beams > 1 and trace.tokens != self.native[case].tokens
-            if not (trace.crash or self.patterns[case])
+            if not (trace.crash or self.patterns[case] or self.run.profile.has_other_search)
         }
+
+    def notes(self) -> list[str]:
+        others = [
+            case
+            for case, trace in self.clips.items()
+            if trace.tokens != self.native[case].tokens and not self.patterns[case]
+        ]
+        if not (others and self.run.profile.has_other_search):
+            return []
+        return [
+            f"{self.spec.name} has native's logits, and its own search makes other text of them in "
+            f"{count(len(others), 'case')} ({names(others)}). It ranks beams and applies penalties in its own way."
+        ]
 
     def _too_noisy(self, case: str) -> str | None:
         """Set if the case is over the ceiling, and so is the reference's own noise."""
@@ -82,6 +96,8 @@ class Exact(LogitsCriterion):
             if any(ours.text != theirs.text for ours, theirs in pairs):
                 return Fault("text-differs", "text", "the same tokens give other text")
             return self._long_form_fault(case) if len(pairs) == len(trace.windows) else None
+        if self.run.profile.has_other_search:
+            return Fault("derailed", "rules", problem) if (problem := derailed(trace, native)) else None
         if not (flip := trace.divergence):
             detail = f"{len(trace.tokens)} tokens ({trace.stop}) where native has {len(native.tokens)} ({native.stop})"
             return Fault("tokens-differ", "rules", _OTHER_RULES, [detail])

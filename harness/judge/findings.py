@@ -48,9 +48,9 @@ class FindingsOf:
             differences["step"] = differences.pop("prefill")
         if profile.decoding_rules:
             with_idle = uses_every_setting(self._spec, self._native)
-            differences |= rule_differences(
-                profile.decoding_rules, self._observations.reference.decoding_rules, with_idle
-            )
+            rules = rule_differences(profile.decoding_rules, self._observations.reference.decoding_rules, with_idle)
+            # What a runtime says of its own files is the more exact.
+            differences = rules | differences
         if crash := profile.crash:
             differences[crash.stage or self._spec.first_stage] = Problem(
                 code="crash", message=f"it crashed before any case\n{crash.message}"

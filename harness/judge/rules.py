@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from difflib import SequenceMatcher
 
 from harness.results import Stage
-from harness.specs import CandidateSpec, CheckpointSpec
+from harness.specs import CandidateSpec, GraphsSpec
 from harness.trace import DecodingRules, Problem, Trace
 from harness.wording import names
 
@@ -69,5 +69,5 @@ def rule_differences(candidate: DecodingRules, native: DecodingRules, with_idle:
 
 
 def uses_every_setting(spec: CandidateSpec, native: Mapping[str, Trace]) -> bool:
-    """A checkpoint's own generate() may read any. Graphs need those for timestamps only where a clip has segments."""
-    return isinstance(spec, CheckpointSpec) or any(trace.transcript for trace in native.values())
+    """Another library's search may read any. Ours needs those for timestamps only where a clip has segments."""
+    return not isinstance(spec, GraphsSpec) or any(trace.transcript for trace in native.values())

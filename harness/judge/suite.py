@@ -84,7 +84,7 @@ class SuiteJudge:
             update={
                 "verdict": worst([pipeline.verdict for pipeline in pipelines.values()]),
                 "error": "\n".join(errors) or None,
-                "notes": list(self._notes()),
+                "notes": [*self._notes(), *(note for judge in judges.values() for note in judge.notes)],
                 "not_checked": [*self._not_checked(), *facts.header.not_checked],
                 "cases": self._case_infos(),
                 "pipelines": pipelines,
@@ -100,21 +100,27 @@ class SuiteJudge:
             for problem in self._observations.reference.problems
         ]
         for spec in self._facts.candidates:
-            own = judges[spec.name].findings + self._wer_limits(spec.name, spec.limits, judges[spec.name].word_errors)
+            judge = judges[spec.name]
+            own = (
+                judge.findings
+                + self._wer_increase(spec, judge)
+                + self._max_wer(spec.name, spec.limits, judge.word_errors)
+            )
             causes = (
                 f.pipeline for f in findings if f.pipeline in spec.derived_from and f.stage in _PASSED_ON and not f.tie
             )
             follows = next(causes, None)
             findings += [finding.model_copy(update={"follows": follows}) for finding in own]
-        return findings + self._wer_limits(NATIVE, self._facts.limits, self._native_errors)
+        return findings + self._max_wer(NATIVE, self._facts.limits, self._native_errors)
 
-    def _wer_limits(self, name: str, limits: Limits, counts: Counts) -> list[Finding]:
+    def _wer_increase(self, spec: CandidateSpec, judge: CandidateJudge) -> list[Finding]:
+        allowed = spec.limits.max_wer_increase
+        groups = self._scorer.increases(self._native_errors, judge.word_errors, allowed) if judge.wer_may_differ else []
+        headline = f"its WER is above native's by more than max_wer_increase ({allowed:g})"
+        return wer_finding("wer-increase", spec.name, headline, groups, "\n".join(judge.notes))
+
+    def _max_wer(self, name: str, limits: Limits, counts: Counts) -> list[Finding]:
         findings = []
-        # At full precision any other text fails already, unless it is a tie that the user accepts.
-        if limits.is_reduced:
-            groups = self._scorer.increases(self._native_errors, counts, limits.max_wer_increase)
-            headline = f"its WER is above native's by more than max_wer_increase ({limits.max_wer_increase:g})"
-            findings += wer_finding("wer-increase", name, headline, groups)
         limit = limits.max_wer
         repeats_native = name != NATIVE and counts == self._native_errors and limit == self._facts.limits.max_wer
         if limit is not None and len(self._cases) == len(self._facts.cases) and not repeats_native:

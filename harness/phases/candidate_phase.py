@@ -13,7 +13,7 @@ from harness.phases.context import PROFILE, Builds, Context, checkpoint_of
 from harness.phases.reference_phase import ReferencePhase
 from harness.phases.tasks import Stored
 from harness.specs import CandidateSpec, CheckpointSpec, GraphsSpec
-from harness.trace import CandidateProfile, Lint, Location, PipelineTraces, ReferenceProfile, Trace
+from harness.trace import CandidateProfile, Lint, Location, PipelineTraces, ReferenceProfile, Trace, Window
 
 
 class CandidatePhase:
@@ -100,6 +100,16 @@ class CandidatePhase:
         if cases and isinstance(self.spec, GraphsSpec) and (self.spec.graph_files or self.spec.builds_export):
             with suppress(CannotCheckError):
                 self._lint()
+
+    def explain_texts(self, cases: list[str]) -> None:
+        keys = {name: self._key("on its features", name) for name in cases}
+        known, missing = self._memo.recall(Window, keys)
+        run = partial(self._tasks.native_on_features_of, self.spec)
+        jobs = {name: Job(keys[name], partial(run, self._native.items[name]), self._timeout(name)) for name in missing}
+        # Without an answer, the difference is reported as unexplained.
+        with suppress(CannotCheckError):
+            known |= finished(Window, self._context.compute(f"giving native the features of {self.spec.name}", jobs))
+        self.traces.native_on_its_features = {name: window.text for name, window in known.items()}
 
     def _locate(self, cases: list[str]) -> None:
         known, missing = self._memo.recall(Location, {name: self._key("location", name) for name in cases})

@@ -46,4 +46,5 @@ def run_shard(shard: Shard, cache: Cache, workers: int | None, progress: Progres
         for candidate, criterion in zip(candidates, criteria, strict=True):
             candidate.traces.beam_gaps = native.beam_gaps(criterion.beams_to_score())
             candidate.explain(criterion.cases_to_locate())
+            candidate.explain_texts(criterion.texts_to_explain())
         return observations

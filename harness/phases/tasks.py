@@ -16,8 +16,8 @@ from harness.clips.probes import Item
 from harness.errors import CannotCheckError
 from harness.execution.cache import Cache
 from harness.recording import Call, Keep, Recording
-from harness.specs import CandidateSpec, GraphRole, GraphsSpec, ReferenceSpec
-from harness.trace import CandidateProfile, Lint, Location, Measure, Record, ReferenceProfile, Trace
+from harness.specs import CandidateSpec, ClientSpec, GraphRole, GraphsSpec, ReferenceSpec
+from harness.trace import CandidateProfile, Lint, Location, Measure, Record, ReferenceProfile, Trace, Window
 
 if TYPE_CHECKING:
     from harness.compare.comparison import Comparison
@@ -139,6 +139,13 @@ class Tasks:
         from harness.diagnose.replay import locate
 
         return locate(self._comparison(spec, profile), item, self._recording(stored), self.threads)
+
+    def native_on_features_of(self, spec: CandidateSpec, item: Item) -> Window:
+        from harness.runtimes.clients import CLIENTS
+
+        assert isinstance(spec, ClientSpec)
+        client = CLIENTS[spec.client]
+        return Window(text=cast("Native", self._native()).text_from(item, client.features, client.generate))
 
     def lint(self, spec: CandidateSpec, weights_name: str | None) -> Lint:
         from harness.diagnose.lint import Fingerprints, lint

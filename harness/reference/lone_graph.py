@@ -15,7 +15,8 @@ from harness.errors import CannotCheckError, describe
 from harness.graphs.onnx_files import open_onnx
 from harness.graphs.output_error import jittered, pair, scale_of, scaled_error, top_labels
 from harness.recording import Call, Keep, Recording
-from harness.specs import CPU, ReferenceSpec
+from harness.results import NATIVE
+from harness.specs import GraphsSpec, ReferenceSpec
 from harness.tolerances import NOISE_SEEDS
 from harness.trace import OUTPUTS, Problem, ReferenceProfile, Trace
 
@@ -46,7 +47,7 @@ class LoneGraph:
     def __init__(self, spec: ReferenceSpec, threads: int) -> None:
         assert spec.graph
         self._rate = spec.settings.sample_rate
-        self._graph = open_onnx(spec.graph, [CPU], threads, str(spec.model))
+        self._graph = open_onnx(spec.graph, GraphsSpec(name=NATIVE), threads, str(spec.model))
 
     def _audio_shape(self) -> tuple[int | None, ...]:
         """The shape of one row; None is for the samples' axis if it is free."""

@@ -1,14 +1,14 @@
 """The reference: the stock model with its adapter attached, run by stock `generate()`."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from itertools import zip_longest
 
 import numpy as np
 import torch
 
-from harness.arrays import Source, Tensors
+from harness.arrays import Array, Source, Tensors
 from harness.clips.case import Case
 from harness.clips.probes import Item, audio_probes, render, text_probes
 from harness.decoding.long_form import Keeper, note_attempt
@@ -123,6 +123,16 @@ class Native:
                 search = decoding.search(call.features, call.prompt)
                 gaps.append(search.beam_gap((call.path, call.logits[0]), (path, logits[0])))
         return max(gaps)
+
+    def text_from(
+        self, item: Item, front_end: Callable[[LongFormFamily, Array], Array], generate: Mapping[str, object]
+    ) -> str:
+        """What the model says of a clip's features as another library makes them, with that library's settings."""
+        family, ((samples,), *_) = self.family.for_case(item.case), self._batches(item)
+        if not isinstance(family, LongFormFamily) or isinstance(samples, str):
+            raise CannotCheckError("only Whisper's clients have a front end of their own")
+        family = family.with_generate(**generate)
+        return family.text_from(self.model, front_end(family, samples))
 
     def with_stages(self, call: Call) -> Call:
         """With the tensors that only locating a fault needs."""

@@ -32,7 +32,7 @@ def render_markdown(results: Results) -> str:
 def _blocks(results: Results) -> Iterator[str]:
     """Most important first, since the end may be cut."""
     partial = " (partial run)" if phrases.is_partial(results) else ""
-    using = f", using {_code(stand_ins)}" if (stand_ins := phrases.stand_ins(results)) else ""
+    using = f", using {_code(conditions)}" if (conditions := phrases.conditions(results)) else ""
     yield f"## {_ICONS[results.verdict]} {phrases.VERDICT_TITLES[results.verdict]}{partial}{using}"
     if results.verdict == "pass":
         yield phrases.cause(results)

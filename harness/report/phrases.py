@@ -146,13 +146,17 @@ def errors(results: Results) -> list[str]:
     return [results.error, *of_suites] if results.error else of_suites
 
 
-def stand_ins(results: Results) -> str:
-    """What the verdict was reached with in place of files that are missing. It belongs on the verdict's own line."""
-    return "; ".join(
-        f"{entry} in {name}" if len(results.suites) > 1 else entry
-        for name, suite in results.suites.items()
-        for entry in suite.stand_ins
-    )
+def conditions(results: Results) -> str:
+    """Files that stood in for missing ones, and the runtimes' options. They belong on the verdict's own line."""
+    entries = []
+    for name, suite in results.suites.items():
+        with_options: dict[str, list[str]] = {}
+        for pipeline, result in suite.pipelines.items():
+            if options := ", ".join(f"{key}={value}" for key, value in result.runtime_options.items()):
+                with_options.setdefault(options, []).append(pipeline)
+        own = suite.stand_ins + [f"{options} for {', '.join(ones)}" for options, ones in with_options.items()]
+        entries += [f"{entry} in {name}" if len(results.suites) > 1 else entry for entry in own]
+    return "; ".join(entries)
 
 
 def not_checked(results: Results) -> list[str]:

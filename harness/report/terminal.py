@@ -55,8 +55,8 @@ def _verdict(results: Results) -> str:
     line = phrases.VERDICT_TITLES[results.verdict].upper()
     if phrases.is_partial(results):
         line += " (partial run)"
-    if stand_ins := phrases.stand_ins(results):
-        line += f", using {stand_ins}"
+    if conditions := phrases.conditions(results):
+        line += f", using {conditions}"
     if entries := phrases.not_checked(results):
         return f"{printable(line)}\n{_paragraph('Not checked:', [f'- {entry}' for entry in entries])}"
     return printable(line)

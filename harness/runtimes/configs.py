@@ -9,12 +9,13 @@ from typing import Any
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from harness.errors import CannotCheckError
+from harness.families.kinds.family import Family
 from harness.files import read_json
 from harness.model_files import ExportConfig, ModelFiles, OwnFiles
 from harness.specs import EXPORT_SETTINGS, CandidateSpec, CheckpointSpec, GraphFile, GraphsSpec
 
 
-def read_own_files(spec: CandidateSpec) -> OwnFiles:
+def read_own_files(spec: CandidateSpec, reference: Family) -> OwnFiles:
     by_name = {file.name: file for folder in reversed(spec.config_folders) for file in folder.iterdir()}
     files = ModelFiles.found_in(spec.config_folders)
     if isinstance(spec, CheckpointSpec):
@@ -24,7 +25,7 @@ def read_own_files(spec: CandidateSpec) -> OwnFiles:
     return OwnFiles(
         files=files,
         turns={key: text for key, text in exported_with.items() if key in ("system", "prompt")},
-        export_config=read_export_config(spec.graph_files if isinstance(spec, GraphsSpec) else (), by_name),
+        export_config=read_export_config(spec.graph_files if isinstance(spec, GraphsSpec) else (), by_name, reference),
     )
 
 
@@ -37,11 +38,18 @@ _ONNX_ASR_RULES = {
 _SHERPA_RULES = {"sot": "decoder_start_token_id", "eot": "eos_token_id", "no_timestamps": "no_timestamps_token_id"}
 
 
-def read_export_config(graphs: Sequence[GraphFile], files: Mapping[str, Path]) -> ExportConfig:
+def read_export_config(graphs: Sequence[GraphFile], files: Mapping[str, Path], reference: Family) -> ExportConfig:
     config = read_json(files["config.json"]) if "config.json" in files else {}
-    stated = (
-        _onnx_asr(config, files["config.json"]) if config.get("model_type") == "speech-llm" else _sherpa(graphs, files)
+    # onnx-asr is told the type either by the config or by its caller.
+    is_fed_lengths = "vocab.txt" in files and any(
+        {"input_values", "input_lengths"} == set(one.inputs) for one in graphs
     )
+    if config.get("model_type") == "speech-llm":
+        stated = _onnx_asr(config, files["config.json"])
+    elif config.get("model_type") == "wav2vec2-ctc" or is_fed_lengths:
+        stated = _onnx_asr_ctc(config, files, reference)
+    else:
+        stated = _sherpa(graphs, files, reference)
     ids = read_json(files["vocab.json"]) if "vocab.json" in files else {}
     if ids and all(isinstance(number, int) for number in ids.values()):
         stated.vocabularies["vocab.json"] = {number: token for token, number in ids.items()}
@@ -55,21 +63,51 @@ def _onnx_asr(config: dict[str, Any], file: Path) -> ExportConfig:
         rules={ours: config[theirs] for theirs, ours in _ONNX_ASR_RULES.items() if theirs in config},
         prompt_ids=(config["prompt_prefix_ids"], config["prompt_suffix_ids"]),
         normalises_waveform=bool(config.get("normalize_waveform")),
+        is_complete=True,
     )
 
 
-def _sherpa(graphs: Sequence[GraphFile], files: Mapping[str, Path]) -> ExportConfig:
+def _onnx_asr_ctc(config: dict[str, Any], files: Mapping[str, Path], reference: Family) -> ExportConfig:
+    if not (file := files.get("vocab.txt")):
+        raise CannotCheckError(f"{files['config.json']}: a wav2vec2-ctc folder needs its vocab.txt")
+    try:
+        rows = [line.split(" ") for line in file.read_text(encoding="utf-8").splitlines()]
+        table = {int(number): token for token, number in rows}
+    except ValueError as error:
+        raise CannotCheckError(f"{file}: each line must be a token, a space and an id ({error})") from None
+    tokenizer = reference.tokenizer
+    # onnx-asr knows the blank and the word break by these names only, and would print the tokenizer's.
+    theirs = {tokenizer.pad_token: "<blk>", getattr(tokenizer, "word_delimiter_token", "▁"): "▁"}
+    ours = {name: f"{name} (onnx-asr needs {needed})" for name, needed in theirs.items()}
+    ours |= {needed: name for name, needed in theirs.items()}
+    spelt = {tokenizer.convert_tokens_to_ids(name): "" for name in theirs}
+    spelt |= {number: ours.get(token, token) for number, token in table.items()}
+    return ExportConfig(
+        vocabularies={file.name: spelt},
+        takes_raw_audio=True,
+        samples_per_frame=int(config.get("subsampling_factor", 320)),
+    )
+
+
+def _sherpa(graphs: Sequence[GraphFile], files: Mapping[str, Path], reference: Family) -> ExportConfig:
     metadata = next((graph.metadata for graph in graphs if "sot" in graph.metadata), {})
     rules: dict[str, Any] = {
         ours: int(metadata[theirs]) for theirs, ours in _SHERPA_RULES.items() if theirs in metadata
     }
-    if metadata.get("is_multilingual") == "1" and "all_language_codes" in metadata:
+    if metadata.get("is_multilingual") == "1" and {"all_language_codes", "all_language_tokens"} <= set(metadata):
         codes, ids = (metadata[f"all_language_{key}"].split(",") for key in ("codes", "tokens"))
         rules["lang_to_id"] = {f"<|{code}|>": int(token) for code, token in zip(codes, ids, strict=True)}
-        rules["task_to_id"] = {task: int(metadata[task]) for task in ("transcribe", "translate")}
+        rules["task_to_id"] = {task: int(metadata[task]) for task in ("transcribe", "translate") if task in metadata}
+    # Its prompt starts as this does, whatever `sot` and `transcribe` say.
+    start = [int(token) for token in metadata.get("sot_sequence", "").split(",") if token.strip()]
+    if start and start[0] != reference.prompt()[0]:
+        rules["decoder_start_token_id"] = start[0]
+    if start[2:] and "task_to_id" in rules:
+        rules["task_to_id"]["transcribe"] = start[2]
     is_sherpa = any("mel" in graph.inputs for graph in graphs)
     tables = {name: _sherpa_tokens(file) for name, file in files.items() if is_sherpa and name.endswith("tokens.txt")}
-    return ExportConfig(rules=rules, vocabularies=tables)
+    is_its_moonshine = reference.config.model_type == "moonshine" and "tokens.txt" in files
+    return ExportConfig(rules=rules, vocabularies=tables, masks_frames=is_its_moonshine)
 
 
 def _sherpa_tokens(file: Path) -> dict[int, str]:

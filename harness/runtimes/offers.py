@@ -2,22 +2,24 @@
 
 import importlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from harness.arrays import Array, Source, Tensors
 from harness.clips.case import Case
 from harness.decoding.long_form import Listener
 from harness.decoding.search import Steps
 from harness.decoding.strategies import Forced
+from harness.errors import not_installed
 from harness.families import open_family
 from harness.families.kinds.family import Family
 from harness.families.kinds.long_form import LongFormFamily
 from harness.recording import Call
 from harness.runtimes.configs import read_own_files
 from harness.specs import CandidateSpec, GraphFile, ReferenceSpec
-from harness.trace import ReferenceProfile, Transcript
+from harness.trace import CandidateProfile, ReferenceProfile, Transcript
 from harness.weights.loading import Loaded
 from harness.weights.sketches import Table, TableSketch
 
@@ -60,11 +62,31 @@ class Host:
     def family(self) -> Family:
         """With the candidate's own configs and tokenizer."""
         family = self.reference_family
-        return family.with_files(read_own_files(self.spec)) if self.spec.folder else family
+        read = getattr(_runtime_class(self.spec), "own_files", read_own_files)
+        return family.with_files(read(self.spec, family)) if self.spec.folder else family
+
+
+def _runtime_class(spec: CandidateSpec) -> Any:
+    with importing(spec.runtime):
+        return importlib.import_module(f"harness.runtimes.{spec.runtime}").RUNTIME
+
+
+@contextmanager
+def importing(library: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise not_installed(library, f"cannot be imported ({error})") from None
 
 
 def open_runtime(host: Host) -> object:
-    return importlib.import_module(f"harness.runtimes.{host.spec.runtime}").RUNTIME(host.spec, host)
+    return _runtime_class(host.spec)(host.spec, host)
+
+
+@runtime_checkable
+class Describes(Protocol):
+    def describe(self, profile: CandidateProfile) -> None:
+        """Adds what only it can know: the options that it runs under, and what is wrong with its files."""
 
 
 @runtime_checkable
@@ -87,6 +109,8 @@ class Session(Forced, Protocol):
     files: Sequence[str] = ()
     """The graphs that decode, the one for the first call first."""
     gives_log_probabilities: bool = False
+    unscored: Sequence[int] = ()
+    """The ids that it never chooses, and for which the last `logits` gave no real value."""
 
 
 @runtime_checkable

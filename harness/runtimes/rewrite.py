@@ -11,7 +11,7 @@ from harness.specs import RewriteSpec
 class Rewrite:
     def __init__(self, spec: RewriteSpec, host: Host) -> None:
         self.file = spec.graph_files[0]
-        self._graph = open_onnx(self.file, spec.providers, host.threads)
+        self._graph = open_onnx(self.file, spec, host.threads, self.file.path.name)
 
     def outputs(self, feed: Tensors, is_batch: bool) -> Tensors:
         if is_batch and not self._graph.takes_batches:

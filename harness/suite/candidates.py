@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypedDict
 
-from harness.errors import CannotCheckError
+from harness.errors import CannotCheckError, require_installed
 from harness.execution.cache import Cache
 from harness.files import relative
 from harness.graphs.discovery import graphs_in_use, is_merged_in_name_only, plain_stand_ins, without_other_variants
@@ -13,6 +13,7 @@ from harness.specs import (
     CPU,
     CandidateSpec,
     CheckpointSpec,
+    ClientSpec,
     ExternalSpec,
     GraphsSpec,
     Limits,
@@ -34,7 +35,7 @@ class _Common(TypedDict):
 
 def limits_of(table: Artefact, suite: Suite, precision: Precision) -> Limits:
     """A further pipeline inherits what it does not set."""
-    inherited = ("tolerance", "allow_ties", "max_wer_increase", "max_wer")
+    inherited = ("tolerance", "allow_ties", "max_wer_increase", "max_wer", "max_kl")
     return Limits(
         precision, **{name: getattr(table if name in table.model_fields_set else suite, name) for name in inherited}
     )
@@ -53,17 +54,22 @@ class Candidates:
         for name, (folder, graphs) in self._graphs_found.items():
             if left := [relative(graph, folder) for graph in graphs if graph not in self._graphs_run]:
                 lines.append(f"These graphs of {name} were not run: {', '.join(left)}.")
-        return lines + self._cacheless
+        return lines + list(dict.fromkeys(self._cacheless))
 
     def spec(self, name: str) -> CandidateSpec:
         suite = self._suite
+        if name in suite.clients:
+            return self._client(name, self.spec(suite.clients[name]))
         table: Artefact = suite.extra.get(name, suite)
         limits = limits_of(table, suite, table.precision)
         common = _Common(name=name, root=self._root, limits=limits, timeout=table.timeout or suite.timeout)
         if name in suite.folders or (isinstance(table, Extra) and table.folders):
             runtime = name if table is suite else next(iter(table.folders))
-            folder = self._files.whole_folder(name, sources.Named(runtime, table.folders[runtime]))
-            return CandidateSpec(**common, runtime=runtime, description=table.folders[runtime], folder=folder)
+            require_installed(runtime)
+            folder = self._files.whole_folder(name, sources.Named(runtime, label := table.folders[runtime]))
+            return CandidateSpec(
+                **common, runtime=runtime, description=label, folder=folder, runtime_options=table.runtime_options
+            )
         graphs = GraphsSpec(**common, providers=tuple(table.providers or suite.providers or [CPU]))
         if not isinstance(table, Extra):
             return self._export(graphs, table) if name == "onnx" and suite.onnx else self._built_in(common, graphs)
@@ -76,6 +82,22 @@ class Candidates:
         graphs = replace(graphs, user_graphs=table.graphs)
         return (
             self._export(graphs, table) if table.onnx else self._torch_graphs(graphs, "torch graphs, with your graphs")
+        )
+
+    def _client(self, name: str, artefact: CandidateSpec) -> ClientSpec:
+        table: Artefact = self._suite.extra.get(artefact.name, self._suite)
+        assert table.client
+        require_installed(table.client)
+        self._files.artefacts[name] = self._files.artefacts[artefact.name]
+        return ClientSpec(
+            name=name,
+            description=f"{artefact.description}, from audio to text",
+            limits=artefact.limits,
+            timeout=artefact.timeout,
+            derived_from=(artefact.name,),
+            client=table.client,
+            artefact=artefact,
+            variant=table.variant,
         )
 
     def _merged_folder(self) -> Path | None:
@@ -120,7 +142,9 @@ class Candidates:
         files = without_other_variants([read_graph(path, self._cache) for path in paths], table.variant)
         label = table.onnx + (f" ({table.variant})" if table.variant else "")
         label += ", with your graphs" if spec.user_graphs else ""
-        spec = replace(spec, description=label, graph_files=tuple(files), folder=folder)
+        spec = replace(
+            spec, description=label, graph_files=tuple(files), folder=folder, runtime_options=table.runtime_options
+        )
         if self._reference.graph:
             if len(files) != 1:
                 raise CannotCheckError(f"onnx: {folder} holds {len(files)} graphs. Name the rewritten file itself.")
@@ -131,6 +155,7 @@ class Candidates:
                 timeout=spec.timeout,
                 graph_files=spec.graph_files,
                 providers=spec.providers,
+                runtime_options=spec.runtime_options,
             )
         run = files if self._reference.graph else graphs_in_use(files)
         parts = [self._root / part for parts in spec.user_graphs.values() for part in parts if part.endswith(".onnx")]

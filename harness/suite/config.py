@@ -11,18 +11,26 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from harness.errors import CannotCheckError
 from harness.results import NATIVE, Normaliser
-from harness.specs import GraphRole, Precision
+from harness.specs import Client, GraphRole, Precision
 from harness.wording import nearest
 
+_KL_NEEDS_PRECISION = "`max_kl` is a budget for reduced precision. Declare one with `precision`"
 CONFIG_NAME = "equivalence.toml"
 BUILT_IN_PIPELINES = (NATIVE, "merged", "manual", "onnx")
-_BUILT_IN_RUNTIMES = ("checkpoint", "configs", "external", "graphs", "offers", "rewrite")
+_BUILT_IN_RUNTIMES = ("checkpoint", "clients", "configs", "external", "graphs", "offers", "rewrite")
 FOLDER_RUNTIMES = [
     module.name
     for module in pkgutil.iter_modules([str(Path(__file__).parents[1] / "runtimes")])
     if module.name not in (*_BUILT_IN_RUNTIMES, *BUILT_IN_PIPELINES) and not module.name.startswith("_")
 ]
 """Each is a key that names a folder, and the name of the pipeline that opens it."""
+CLIENT_OF: dict[Client, str] = {
+    "faster-whisper": "ctranslate2",
+    "onnx-asr": "onnx",
+    "sherpa-onnx": "onnx",
+    "openvino-genai": "openvino",
+}
+"""The key that names what each client runs."""
 
 
 def _plain_name(name: str) -> str:
@@ -30,6 +38,10 @@ def _plain_name(name: str) -> str:
     if not (0 < len(name) <= 100 and name[0].isalnum() and all(c.isalnum() or c in "._- +" for c in name)):
         raise ValueError("a name starts with a letter or digit and holds only those, spaces and . _ - +")
     return name
+
+
+def _quoted(keys: list[str]) -> str:
+    return ", ".join(f"`{key}`" for key in keys)
 
 
 def _listed(value: object) -> object:
@@ -42,6 +54,10 @@ def _comma_listed(value: object) -> object:
 
 def _lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
+
+
+def _dashed(value: object) -> object:
+    return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
 
 
 Name = Annotated[str, AfterValidator(_plain_name)]
@@ -68,7 +84,10 @@ class Artefact(_Table):
     allow_ties: bool = False
     max_wer_increase: Share = 0.0
     max_wer: Share | None = None
+    max_kl: Positive | None = None
     timeout: Positive | None = None
+    client: Annotated[Client, BeforeValidator(_dashed)] | None = None
+    runtime_options: dict[str, Any] = {}
     folders: dict[str, Text] = {}
     """The keys of `FOLDER_RUNTIMES`, gathered."""
 
@@ -79,8 +98,20 @@ class Artefact(_Table):
             return table
         return {key: value for key, value in table.items() if key not in folders} | {"folders": folders}
 
+    @property
+    def exports(self) -> list[str]:
+        """The keys that name a folder for some runtime."""
+        return [*["onnx"] * bool(self.onnx), *self.folders]
+
     @model_validator(mode="after")
-    def _variant_needs_a_folder(self) -> Self:
+    def _keys_have_their_folder(self) -> Self:
+        if self.client and CLIENT_OF[self.client] not in self.exports:
+            raise ValueError(f"the client {self.client} runs a folder given as `{CLIENT_OF[self.client]}`, and none is")
+        if self.runtime_options and len(self.exports) != 1:
+            raise ValueError(
+                f"`runtime_options` are for one runtime. Give exactly one of {_quoted(['onnx', *FOLDER_RUNTIMES])} "
+                "beside them, and any other in a further pipeline"
+            )
         if self.variant and not self.onnx:
             raise ValueError("`variant` picks files of an `onnx` folder, and none is given")
         return self
@@ -94,7 +125,10 @@ class Extra(Artefact):
     @model_validator(mode="after")
     def _one_thing_to_run(self) -> Self:
         if sum(map(bool, (self.merged, self.onnx or self.graphs, self.python, self.command, *self.folders))) != 1:
-            raise ValueError("give exactly one of `merged`, `onnx` (and/or `graphs`), `python`, `command`")
+            others = _quoted([*FOLDER_RUNTIMES, "python", "command"])
+            raise ValueError(f"give exactly one of `merged`, `onnx` (and/or `graphs`), {others}")
+        if self.max_kl and self.precision == "fp32":
+            raise ValueError(_KL_NEEDS_PRECISION)
         if self.command and not any(mark in part for part in self.command for mark in ("{audio}", "{file}", "{text}")):
             raise ValueError("`command` gets no input: put {audio}, {file} or {text} in an argument")
         return self
@@ -117,10 +151,16 @@ class Suite(Artefact):
     sample_rate: Annotated[int, Field(gt=0)] = 16000
     extra: dict[Name, Extra] = {}
 
+    @property
+    def clients(self) -> dict[str, str]:
+        """The name of each pipeline that a `client` adds, and of the one whose files it runs."""
+        own: dict[str, str] = {self.client: CLIENT_OF[self.client]} if self.client else {}
+        return own | {f"{name}+{table.client}": name for name, table in self.extra.items() if table.client}
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        known = [*BUILT_IN_PIPELINES, *self.folders, *self.extra]
-        if taken := set(self.extra) & {*BUILT_IN_PIPELINES, *self.folders}:
+        known = [*BUILT_IN_PIPELINES, *self.folders, *self.extra, *self.clients]
+        if taken := set(self.extra) & {*BUILT_IN_PIPELINES, *self.folders, *self.clients}:
             raise ValueError(f"`extra.{taken.pop()}` has the name of a built-in pipeline: rename it")
         if taken := set(self.extra) & {"model", "adapter"}:
             raise ValueError(f"`extra.{taken.pop()}`: results list the reference's files under that name. Rename it")
@@ -128,7 +168,11 @@ class Suite(Artefact):
             if name not in known:
                 raise ValueError(f"unknown pipeline {name!r}{nearest(name, known)}; there are {', '.join(known)}")
         if self.precision != "fp32" and not (self.onnx or self.merged or self.folders):
-            raise ValueError("`precision` describes the files of `onnx` or `merged`, and neither is given")
+            raise ValueError(
+                f"`precision` describes the files of {_quoted(['onnx', 'merged', *FOLDER_RUNTIMES])}, and none is given"
+            )
+        if self.max_kl and {self.precision, *(table.precision for table in self.extra.values())} == {"fp32"}:
+            raise ValueError(_KL_NEEDS_PRECISION)
         return self
 
 
@@ -182,7 +226,7 @@ def _validate(table: Mapping[str, object], origin: str) -> dict[str, Suite]:
             if problem["type"] == "extra_forbidden":
                 owners: dict[int, type[_Table]] = {1: _File, 3: Suite}
                 owner = owners.get(len(place), Extra)
-                message = f"unknown key{nearest(place[-1], list(owner.model_fields))}"
+                message = f"unknown key{nearest(place[-1], [*owner.model_fields, *FOLDER_RUNTIMES])}"
                 if owner is Suite and isinstance(problem["input"], dict) and "model" in problem["input"]:
                     message += f'; a name with a dot needs quotes: [suites."{place[1]}.{place[2]}"]'
             elif problem["type"] == "missing":

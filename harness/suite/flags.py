@@ -27,6 +27,9 @@ SUITE_KEYS = {
     "tolerance": "largest logit error, in place of the measured one",
     "allow_ties": "accept flips between tokens closer than the noise",
     "max_wer_increase": "over native's WER, at reduced precision; 0.01 is one point",
+    "max_kl": "your own budget of mean KL divergence, at reduced precision",
+    "client": "also run it through faster-whisper, onnx-asr, sherpa-onnx or openvino-genai",
+    "runtime_options": "for the runtime, as they are: 'compute_type = \"int8\"'",
     "max_wer": "highest WER of any pipeline",
     "normaliser": "basic or whisper-english",
     "device": "cpu or cuda, for the torch pipelines",
@@ -35,6 +38,8 @@ SUITE_KEYS = {
     "trust_remote_code": "run code that comes with the model",
     "sample_rate": "of an .onnx model",
 } | {runtime: f"check this {runtime} folder" for runtime in FOLDER_RUNTIMES}
+_EXAMPLES = {"generate": "num_beams = 4, max_new_tokens = 64", "runtime_options": 'compute_type = "int8"'}
+"""The keys that are tables."""
 
 
 def _plain_type(annotation: Any) -> Any:
@@ -56,18 +61,16 @@ def add_suite_flags(parser: argparse.ArgumentParser) -> None:
 
 def suite_table(arguments: argparse.Namespace) -> dict[str, Any]:
     table = {key: value for key in SUITE_KEYS if (value := getattr(arguments, key)) is not None}
-    if "generate" in table:
-        table["generate"] = _settings(table["generate"])
-    return table
+    return table | {key: _settings(key, table[key]) for key in _EXAMPLES if key in table}
 
 
-def _settings(text: str) -> object:
+def _settings(key: str, text: str) -> object:
     """A TOML inline table with or without its braces, or a JSON object."""
     inner = text.strip().removeprefix("{").removesuffix("}")
     try:
         return json.loads(text) if inner.lstrip().startswith('"') else tomllib.loads(f"t = {{{inner}}}")["t"]
     except ValueError as error:
-        raise CannotCheckError(f"--generate: {error}. Write it as 'num_beams = 4, max_new_tokens = 64'.") from None
+        raise CannotCheckError(f"--{key.replace('_', '-')}: {error}. Write it as '{_EXAMPLES[key]}'.") from None
 
 
 def as_flags(arguments: argparse.Namespace) -> tuple[str, ...]:

@@ -103,5 +103,5 @@ class Inventory:
     def whole_folder(self, role: str, named: sources.Named) -> Path:
         """Of a runtime whose files only it understands, so that any of them may matter."""
         folder = sources.whole_folder(named, self._root)
-        self.record(role, folder, [file for file in folder.rglob("*") if file.is_file()])
+        self.record(role, folder, sources.visible(folder, filter(Path.is_file, folder.rglob("*"))))
         return folder

@@ -11,6 +11,8 @@ from harness.results import NATIVE
 from harness.suite.config import Config, Suite
 from harness.suite.sources import Named, adapter_folder, local, model_folder, reference_names
 
+_GRAPHS = {"manual", "onnx"}
+
 
 @dataclass(frozen=True)
 class Outline:
@@ -51,30 +53,41 @@ def outline(config: Config, name: str) -> Outline:
         applicable = _for_a_graph(suite)
     else:
         applicable = ["merged"] if adapter or suite.merged else []
-        asks_for_graphs = {"manual", "onnx"} & set(suite.pipelines or ()) or any(
-            table.onnx or getattr(table, "graphs", None) for table in (suite, *suite.extra.values())
+        asks_for_graphs = _GRAPHS & set(suite.pipelines or ()) or any(
+            table.onnx or "openvino" in table.folders or getattr(table, "graphs", None)
+            for table in (suite, *suite.extra.values())
         )
         if has_graphs(model, adapter):
-            applicable += ["manual", "onnx"]
+            # Beside another runtime's folder, an export of our own would check nothing that ships.
+            applicable += (
+                ["manual", "onnx"] if suite.onnx or not suite.folders or _GRAPHS & set(suite.pipelines or ()) else []
+            )
         elif asks_for_graphs:
             raise CannotCheckError(
                 f"model: the architecture {read_json(model / 'config.json').get('model_type')!r} cannot be run as "
-                f"graphs; those that can are {', '.join(supported())}. Leave out `onnx` and `manual`."
+                f"graphs; those that can are {', '.join(supported())}. Leave out `onnx`, `openvino` and `manual`."
             )
-        else:
+        elif not suite.folders:
             not_checked.append("No graphs were made or run: this architecture cannot be split into them.")
-    applicable += [*suite.folders, *suite.extra]
+    applicable += [*suite.folders, *suite.extra, *suite.clients]
     if unfit := [wanted for wanted in suite.pipelines or () if wanted not in (NATIVE, *applicable)]:
         why = "there is no adapter to merge" if unfit[0] == "merged" else "it does not apply to this model"
         raise CannotCheckError(f"pipelines: {unfit[0]!r} cannot run, because {why}.")
-    chosen = [pipeline for pipeline in applicable if pipeline in (suite.pipelines or applicable)]
+    asked = set(suite.pipelines or applicable)
+    chosen = [pipeline for pipeline in applicable if {pipeline, suite.clients.get(pipeline)} & asked]
     if left_out := [pipeline for pipeline in applicable if pipeline not in chosen]:
         not_checked.append(f"Left out by `pipelines`: {', '.join(left_out)}.")
     return Outline(cases, [NATIVE, *chosen], not_checked, model_name, adapter_name)
 
 
 def _for_a_graph(suite: Suite) -> list[str]:
-    if suite.adapter or suite.merged or not all(extra.onnx and not extra.graphs for extra in suite.extra.values()):
+    if (
+        suite.adapter
+        or suite.merged
+        or suite.folders
+        or suite.clients
+        or not all(extra.onnx and not extra.graphs for extra in suite.extra.values())
+    ):
         raise CannotCheckError("model: an .onnx model can only be compared with other .onnx files, given as `onnx`.")
     if not (suite.onnx or suite.extra):
         raise CannotCheckError("model: an .onnx model needs its rewrite to be compared with. Give it as `onnx`.")

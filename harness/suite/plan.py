@@ -100,7 +100,7 @@ class Planner:
             sampled=frozenset(case.id for case in sampled),
             timeout=self._suite.timeout,
             not_checked=finder.not_checked(),
-            stand_ins=finder.stand_ins,
+            stand_ins=list(dict.fromkeys(finder.stand_ins)),
         )
 
     def _sample(self, cases: list[Case], inputs: dict[str, str]) -> list[Case]:

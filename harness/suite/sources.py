@@ -19,6 +19,11 @@ from harness.wording import names
 _PICKLED_WEIGHTS = ("pytorch_model*.bin", "adapter_model.bin", "adapter.*.bin")
 _BASE_WEIGHTS = ("model", "pytorch_model")
 _HALF: dict[object, Precision] = {"float16": "fp16", "F16": "fp16", "bfloat16": "bf16", "BF16": "bf16"}
+# For each runtime: a file that all its folders have, and what makes them.
+_CONVERTED = {
+    "ctranslate2": ("model.bin", "ct2-transformers-converter"),
+    "openvino": ("*.xml", "`optimum-cli export openvino` or ovc"),
+}
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -99,6 +104,8 @@ def _has_base_weights(model: Named, folder: Path, root: Path) -> bool:
 def model_folder(named: Named, root: Path) -> Path:
     """Enough of the reference to tell which pipelines apply."""
     folder = config_folder(named, root)
+    if folder.is_dir() and not weight_files(folder):
+        refuse_converted("model", folder)
     if folder.is_dir() and not (folder / "config.json").exists():
         raise CannotCheckError(f"model: {folder} has no config.json.")
     if folder.is_file() and folder.suffix.lower() != ".onnx":
@@ -121,6 +128,8 @@ def weights_folder(named: Named, root: Path, is_adapter: bool = False) -> Path:
         if not any(folder.glob("*.safetensors")):
             folder = _download(key, named.name, root, named.revision, list(_PICKLED_WEIGHTS))
     has_weights = any(file.name.startswith("adapter_") == is_adapter for file in weight_files(folder))
+    if not has_weights:
+        refuse_converted(key, folder)
     if not (is_adapter or has_weights) and (folder / ADAPTER_CONFIG).exists():
         raise CannotCheckError(
             f"{key}: {folder} holds only an adapter: nothing was merged. "
@@ -133,9 +142,30 @@ def weights_folder(named: Named, root: Path, is_adapter: bool = False) -> Path:
     return folder
 
 
+def converted_for(folder: Path) -> str | None:
+    """The key of the runtime whose converter wrote this folder."""
+    return next((key for key, (pattern, _) in _CONVERTED.items() if any(folder.glob(pattern))), None)
+
+
+def refuse_converted(key: str, folder: Path) -> None:
+    """For a folder that lacks what its key stands for."""
+    if (runtime := converted_for(folder)) and runtime != key:
+        trained = ", and the checkpoint that it was made from as `model`" if key == "model" else ""
+        raise CannotCheckError(f"{key}: {folder} was converted for {runtime}. Give it as `{runtime}`{trained}.")
+
+
 def whole_folder(named: Named, root: Path) -> Path:
-    folder = local(named.name, root)
-    return folder if folder.is_dir() else _download(named.key, named.name, root, named.revision, ["*"])
+    key, folder = named.key, local(named.name, root)
+    if folder.is_file():
+        raise CannotCheckError(f"{key}: {folder} is a file. Give the folder that holds it.")
+    if not folder.is_dir():
+        folder = _download(key, named.name, root, named.revision, ["*"])
+    if key in _CONVERTED and not any(folder.glob(_CONVERTED[key][0])):
+        refuse_converted(key, folder)
+        raise CannotCheckError(
+            f"{key}: {folder} has no {_CONVERTED[key][0]}. Give the folder that {_CONVERTED[key][1]} wrote."
+        )
+    return folder
 
 
 def stored_precision(folder: Path) -> Precision:
@@ -155,7 +185,9 @@ def graph_paths(name: str, root: Path, variant: str | None) -> tuple[Path, list[
     if path.is_file():
         return path.parent, [path], [path]
     if path.is_dir():
-        return path, find_graphs(path, variant), _graphs_among(path, path.rglob("*"))
+        if not (found := _graphs_among(path, path.rglob("*"))):
+            refuse_converted("onnx", path)
+        return path, find_graphs(path, variant), found
     folder = _download("onnx", name, root, None, list(CONFIG_PATTERNS))
     # A repository often holds many precisions, of which only one is wanted.
     files = _hub_files(name, folder)
@@ -167,7 +199,11 @@ def graph_paths(name: str, root: Path, variant: str | None) -> tuple[Path, list[
 
 def _graphs_among(folder: Path, files: Iterable[Path]) -> list[Path]:
     graphs = (file for file in files if file.suffix.lower() in (".onnx", ".ort") and not file.is_dir())
-    return sorted(file for file in graphs if not any(part.startswith(".") for part in file.relative_to(folder).parts))
+    return visible(folder, graphs)
+
+
+def visible(folder: Path, files: Iterable[Path]) -> list[Path]:
+    return sorted(file for file in files if not any(part.startswith(".") for part in file.relative_to(folder).parts))
 
 
 def _hub_files(name: str, snapshot: Path) -> list[Path]:

@@ -12,6 +12,7 @@ import transformers
 from harness.arrays import Array, Source, Tensors
 from harness.clips.case import Case, CaseKind
 from harness.errors import CannotCheckError, describe
+from harness.files import read_json
 from harness.model_files import ModelFiles, OwnFiles, trained_files
 from harness.specs import Settings
 
@@ -35,6 +36,12 @@ def reading(folder: Path, what: str) -> Iterator[None]:
         raise CannotCheckError(
             f"{folder}: its {what} cannot be loaded. Look for a file that is missing or damaged.\n{describe(error)}"
         ) from None
+
+
+def _has_model_config(folder: Path) -> bool:
+    """Other runtimes keep settings of their own under the same name."""
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    return config.get("model_type") in transformers.CONFIG_MAPPING or "auto_map" in config
 
 
 class FrontEnd:
@@ -87,7 +94,7 @@ class FrontEnd:
 
     def _load_options(self, auto_class: str, folder: Path) -> dict[str, Any]:
         options: dict[str, Any] = {"trust_remote_code": self.settings.trust_remote_code}
-        if auto_class == "AutoTokenizer" and not (folder / "config.json").exists():
+        if auto_class == "AutoTokenizer" and not _has_model_config(folder):
             # An older tokenizer_config.json does not name its class.
             options["config"] = self.config
         return options

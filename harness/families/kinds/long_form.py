@@ -11,7 +11,7 @@ import torch
 from transformers.models.whisper import generation_whisper
 
 from harness.arrays import Array, Tensors
-from harness.decoding.long_form import Listener, LongForm, OpenWindow, Span
+from harness.decoding.long_form import Keeper, Listener, LongForm, OpenWindow, Span
 from harness.decoding.strategies import Forced, detector
 from harness.errors import CannotCheckError
 from harness.families.kinds.encoder_decoder import EncoderDecoderSplit
@@ -168,6 +168,17 @@ class LongFormFamily(EncoderDecoderSplit):
             )
         spans = [Span(float(one["start"]), float(one["end"]), one["tokens"].tolist()) for one in result["segments"][0]]
         return self._transcript(spans, frames)
+
+    def text_from(self, model: Model, features: Array) -> str:
+        """By stock `generate()`, from features of any length. Some runtimes feed less than a window."""
+        if (frames := features.shape[-1]) >= self.window_frames:
+            return self.generate_long(model, features, frames, Keeper(lambda _: None)).text
+        table, full = model.get_encoder().embed_positions, model.config.max_source_positions
+        model.config.max_source_positions = table.num_embeddings = positions = frames // 2
+        try:
+            return self.text(self.generate(model, {"input_features": features[..., : 2 * positions]}).path)
+        finally:
+            model.config.max_source_positions = table.num_embeddings = full
 
     def _transcript(self, spans: list[Span], frames: int) -> Transcript:
         return Transcript(

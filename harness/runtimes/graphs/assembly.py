@@ -1,35 +1,37 @@
 """Opens a candidate's graphs on their back ends, and puts the driver of their layout behind them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import chdir
 
 from harness.errors import CannotCheckError
 from harness.graphs.discovery import Role, assign_roles, role_of
-from harness.graphs.onnx_files import open_onnx, read_signature
+from harness.graphs.onnx_files import read_signature
 from harness.graphs.protocol import PRESENT, BoundGraph, Chain, ModelShape, unknown_layout
 from harness.graphs.torch_graph import TorchGraph
 from harness.runtimes.external import user_function
 from harness.runtimes.graphs.driver import Driver, Parts
-from harness.runtimes.graphs.encoder_decoder import EncoderDecoder, WholeModel
+from harness.runtimes.graphs.encoder_decoder import EncoderDecoder, Stateful, WholeModel
 from harness.runtimes.graphs.sherpa import SherpaWhisper
 from harness.runtimes.graphs.speech_llm import SpeechLlm
-from harness.specs import GraphRole, GraphsSpec
+from harness.specs import GraphFile, GraphRole, GraphsSpec
 
 GraphsByRole = dict[Role, BoundGraph]
+OpenFile = Callable[[GraphFile, str], BoundGraph]
+"""Opens a file under a label."""
 DECODERS: tuple[Role, ...] = ("decoder", "decoder_with_past", "decoder_merged")
 # The first that fits is taken.
-_LAYOUTS = (SherpaWhisper, SpeechLlm, EncoderDecoder)
+_LAYOUTS = (SherpaWhisper, SpeechLlm, Stateful, EncoderDecoder)
 
 
-def open_graphs(spec: GraphsSpec, threads: int, torch_graphs: Mapping[GraphRole, TorchGraph]) -> GraphsByRole:
-    graphs = {role: open_onnx(file, spec.providers, threads) for role, file in assign_roles(spec.graph_files).items()}
+def open_graphs(spec: GraphsSpec, open_file: OpenFile, torch_graphs: Mapping[GraphRole, TorchGraph]) -> GraphsByRole:
+    graphs = {role: open_file(file, file.path.name) for role, file in assign_roles(spec.graph_files).items()}
     for part, graph in torch_graphs.items():
         graphs["decoder_with_past" if part == "decoder" else part] = BoundGraph(graph, f"the torch {part}", graph.specs)
     if spec.user_graphs and "whole" in graphs and not {"encoder", "decoder"} <= set(spec.user_graphs):
         raise layout_error("`graphs` cannot replace a part of a model that is one graph", graphs)
     shipped = dict(graphs)
     for key, targets in sorted(spec.user_graphs.items()):
-        parts = [_user_part(target, spec, threads) for target in targets]
+        parts = [_user_part(target, spec, open_file) for target in targets]
         chain = Chain(parts)
         role = _decoder_role(chain) if key == "decoder" else key
         if role in DECODERS:
@@ -57,9 +59,9 @@ def _beside_decoder(graphs: GraphsByRole, role: Role, chain: Chain) -> GraphsByR
     return kept
 
 
-def _user_part(target: str, spec: GraphsSpec, threads: int) -> BoundGraph:
+def _user_part(target: str, spec: GraphsSpec, open_file: OpenFile) -> BoundGraph:
     if target.endswith(".onnx"):
-        return open_onnx(read_signature(spec.root / target), spec.providers, threads, target)
+        return open_file(read_signature(spec.root / target), target)
     with chdir(spec.root):
         graph = user_function(target, spec.root)()
     if not all(hasattr(graph, name) for name in ("input_names", "output_names", "run")):

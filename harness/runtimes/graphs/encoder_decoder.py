@@ -4,7 +4,7 @@ import numpy as np
 
 from harness.arrays import Array, Tensors
 from harness.graphs.discovery import HIDDEN_NAMES
-from harness.graphs.protocol import CROSS, BoundGraph, ModelShape, is_cross
+from harness.graphs.protocol import CROSS, BoundGraph, KeepsState, ModelShape, is_cross
 from harness.recording import HIDDEN
 from harness.runtimes.graphs.driver import Driver, Parts, as_past, empty_past, encoder_feed, takes_past
 
@@ -12,7 +12,7 @@ from harness.runtimes.graphs.driver import Driver, Parts, as_past, empty_past, e
 class EncoderDecoder(Driver):
     def __init__(self, parts: Parts, model_shape: ModelShape) -> None:
         super().__init__(parts.encoder, [parts.first, parts.later], parts.embed)
-        self._cache_shape = model_shape.cache_shape
+        self._cache_shape, self._masks_frames = model_shape.cache_shape, model_shape.masks_frames
         self._hidden_names = (*HIDDEN_NAMES, parts.encoder.main_name(*HIDDEN_NAMES))
 
     @staticmethod
@@ -23,6 +23,9 @@ class EncoderDecoder(Driver):
     def has_cache(self) -> bool:
         return takes_past(self.decoders)
 
+    def takes_batch(self, features: Tensors) -> bool:
+        return not self._masks_frames and super().takes_batch(features)
+
     def encode(self, features: Tensors) -> Tensors:
         assert self.encoder
         outputs = self.encoder.run(encoder_feed(self.encoder, features))
@@ -30,7 +33,7 @@ class EncoderDecoder(Driver):
 
     def start(self, features: Tensors, encoded: Tensors, prompt: list[int]) -> Array:
         first, hidden = self.decoders[0], encoded[HIDDEN]
-        mask = encoded.get("encoder_attention_mask", features.get("attention_mask"))
+        mask = encoded.get("encoder_attention_mask", None if self._masks_frames else features.get("attention_mask"))
         self._source = (
             dict.fromkeys(self._hidden_names, hidden)
             | {"encoder_attention_mask": np.ones(hidden.shape[:2], np.int64) if mask is None else mask}
@@ -77,6 +80,36 @@ class EncoderDecoder(Driver):
         present = as_past(outputs)
         self._past = {name: value for name, value in present.items() if not is_cross(name)}
         return graph.main_output(outputs, "logits"), present
+
+
+class Stateful(EncoderDecoder):
+    """optimum-intel's decoder, which keeps its cache inside and is told by `beam_idx` which rows of it go on."""
+
+    @staticmethod
+    def fits(parts: Parts, model_shape: ModelShape) -> bool:
+        return "beam_idx" in parts.later.input_names and isinstance(parts.later.graph, KeepsState)
+
+    @property
+    def has_cache(self) -> bool:
+        return True
+
+    def reorder(self, rows: Array) -> None:
+        has_as_many = len(rows) == len(self._ids)
+        super().reorder(rows)
+        if has_as_many:
+            self._source["beam_idx"] = rows
+        else:
+            # Its runtime starts with all the beams, so their number never changes within a sequence.
+            self._call(self.decoders[0], self._ids)
+
+    def _call(self, graph: BoundGraph, ids: Array) -> tuple[Array, Tensors]:
+        assert isinstance(graph.graph, KeepsState)
+        if ids.shape == self._ids.shape:
+            graph.graph.reset_state()
+            self._source["beam_idx"] = np.arange(len(ids))
+        outputs = super()._call(graph, ids)
+        self._source["beam_idx"] = np.arange(len(ids))
+        return outputs
 
 
 class WholeModel(Driver):

@@ -1,6 +1,7 @@
 """Runs a candidate's graphs on one input, and keeps count of the step that is running."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -8,13 +9,17 @@ import numpy as np
 from harness.arrays import Array, Tensors, jitter
 from harness.crashes import enter_stage
 from harness.families.kinds.family import Family, Model, Split
-from harness.graphs.protocol import CROSS_ATTENTION, BoundGraph, is_cross
+from harness.graphs.onnx_files import open_onnx
+from harness.graphs.protocol import CROSS_ATTENTION, WAVEFORM, BoundGraph, is_cross
+from harness.model_files import ExportConfig
 from harness.recording import HIDDEN
 from harness.runtimes.graphs.assembly import GraphsByRole, drivers_for, layout_error, open_graphs
 from harness.runtimes.graphs.driver import BeamByBeam, Driver, encoder_feed, encodes_batch
+from harness.runtimes.graphs.sherpa import SherpaWhisper
 from harness.runtimes.graphs.tables import readings
 from harness.runtimes.offers import Host, NotApplicableError, Reading, Session
-from harness.specs import GraphsSpec
+from harness.specs import GraphFile, GraphsSpec
+from harness.trace import CandidateProfile
 from harness.weights.loading import encoder_digest, load_merged
 from harness.weights.sketches import Table, TableSketch
 
@@ -40,14 +45,18 @@ class Graphs:
     def _graphs(self) -> GraphsByRole:
         torch_graphs = self._family.graphs(self._model) if self._spec.checkpoint else {}
         enter_stage(self._spec.first_stage)
-        return open_graphs(self._spec, self._threads, torch_graphs)
+        return open_graphs(self._spec, self._open, torch_graphs)
+
+    def _open(self, file: GraphFile, label: str) -> BoundGraph:
+        return open_onnx(file, self._spec, self._threads, label)
 
     @cached_property
     def _drivers(self) -> list[Driver]:
         shape = self._family.model_shape()
         if not shape and list(self._graphs) != ["encoder"]:
             raise layout_error("a CTC model is one graph from audio to logits", self._graphs)
-        return drivers_for(self._graphs, shape) if shape else []
+        masks_frames = self._family.own.export_config.masks_frames
+        return drivers_for(self._graphs, replace(shape, masks_frames=masks_frames)) if shape else []
 
     def encoder_digest(self) -> str | None:
         is_stock = self._spec.checkpoint and self._family.has_stock_encoder and "encoder" not in self._spec.user_graphs
@@ -56,12 +65,18 @@ class Graphs:
     def tables(self, expected: dict[Table, TableSketch]) -> Iterator[Reading]:
         return readings(self._spec, self._drivers[0], expected) if self._drivers else iter(())
 
+    def describe(self, profile: CandidateProfile) -> None:
+        profile.options = {key: str(value) for key, value in self._spec.runtime_options.items()}
+        for driver in self._drivers:
+            if isinstance(driver, SherpaWhisper):
+                profile.differences |= driver.unusable(self._spec.graph_files, self._family)
+
     def start(self, family: Family, features: Tensors, encoded: Tensors | None) -> list[Session]:
         is_batch = len(next(iter(features.values()))) > 1
         if not self._drivers:
             if is_batch and not encodes_batch(self._graphs["encoder"], features):
                 raise NotApplicableError(_NO_BATCH)
-            return [_Frames(self._graphs["encoder"], features)]
+            return [_Frames(self._graphs["encoder"], features, family.own.export_config)]
         if not (drivers := [driver for driver in self._drivers if not is_batch or driver.takes_batch(features)]):
             raise NotApplicableError(_NO_BATCH)
         enter_stage("encoder")
@@ -84,14 +99,19 @@ class Graphs:
 class _Frames(Session):
     """One graph from audio to a score for every label at every frame."""
 
-    def __init__(self, graph: BoundGraph, features: Tensors) -> None:
-        self._graph, self._features = graph, features
+    def __init__(self, graph: BoundGraph, features: Tensors, config: ExportConfig) -> None:
+        self._graph, self._samples_per_frame = graph, config.samples_per_frame
+        self._features = {name: array for name, array in features.items() if name != WAVEFORM}
+        if config.takes_raw_audio:
+            self._features[next(iter(features))] = features[WAVEFORM]
         self._output = graph.main_name("logits", "logprobs", "log_probs")
         self.encoded, self.gives_log_probabilities = {}, self._output in ("logprobs", "log_probs")
 
     def logits(self, prompt: list[int], path: list[int]) -> Array:
         enter_stage("encoder")
-        return self._graph.main_output(self._graph.run(encoder_feed(self._graph, self._features)), self._output)
+        logits = self._graph.main_output(self._graph.run(encoder_feed(self._graph, self._features)), self._output)
+        samples = next(iter(self._features.values())).shape[1]
+        return logits[:, : samples // self._samples_per_frame + 1] if self._samples_per_frame else logits
 
 
 class _Decoder(Session):

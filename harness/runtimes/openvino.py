@@ -1,0 +1,186 @@
+"""OpenVINO's IR: optimum-intel's folders, and graphs converted from ONNX. The drivers are those of ONNX files."""
+
+import sys
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.arrays import Array, Tensors
+from harness.errors import CannotCheckError, describe
+from harness.files import relative
+from harness.graphs.discovery import assign_roles, graphs_in_use
+from harness.graphs.protocol import PAST, BoundGraph
+from harness.runtimes.graphs.runtime import Graphs
+from harness.runtimes.offers import Host, Reading, UnreadableError
+from harness.specs import CandidateSpec, GraphFile, GraphsSpec, Precision, TensorSpec
+from harness.trace import CandidateProfile
+from harness.weights.sketches import Table, TableSketch, projected
+
+# Otherwise importing OpenVINO reports to its maker's analytics.
+sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+import openvino as ov  # noqa: E402
+
+DEVICE = "CPU"
+_INFERENCE, _CACHE = "INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION"
+_GROUPS = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
+# A quantised IR says itself what runs in integers.
+_PROPERTIES: dict[Precision, dict[str, str]] = {
+    "fp32": {_INFERENCE: "f32", _CACHE: "f32", _GROUPS: "0"},
+    "fp16": {_INFERENCE: "f16", _CACHE: "f16", _GROUPS: "0"},
+    "bf16": {_INFERENCE: "bf16", _CACHE: "bf16", _GROUPS: "0"},
+    "int8": {_INFERENCE: "f32", _CACHE: "u8"},
+    "int4": {_INFERENCE: "f32", _CACHE: "u8"},
+}
+_COARSEST_FIRST = ("u4", "u8", "bf16", "f16", "f32")
+_LARGE_CONSTANT = 1024
+# Workers share the cores, and OpenVINO would pin each of them to the first.
+_SHARING = {"ENABLE_CPU_PINNING": "NO"}
+
+
+def properties_of(spec: CandidateSpec, threads: int) -> dict[str, Any]:
+    return (
+        _SHARING | {"INFERENCE_NUM_THREADS": str(threads)} | _PROPERTIES[spec.limits.precision] | spec.runtime_options
+    )
+
+
+def _name(port: Any) -> str:
+    """A tensor may have several. The drivers know those that exporters give."""
+    usual = [
+        name for name in port.get_names() if name in ("logits", "input_ids") or name.startswith((PAST, "present."))
+    ]
+    words = [name for name in port.get_names() if name.isidentifier()]
+    return str(min(usual or words or port.get_names() or [f"output {port.get_index()}"]))
+
+
+def _spec(port: Any) -> TensorSpec:
+    shape = port.get_partial_shape()
+    sizes = None if shape.rank.is_dynamic else tuple(size.get_length() if size.is_static else None for size in shape)
+    return TensorSpec(port.get_element_type().to_dtype().name, sizes)
+
+
+class _Ir:
+    def __init__(self, core: Any, file: Path, properties: dict[str, Any]) -> None:
+        try:
+            self.model = core.read_model(file)
+        except RuntimeError as error:
+            why = str(error).strip().splitlines()[-1]
+            raise CannotCheckError(f"{file}: is no IR, or its .bin file is missing or cut short ({why})") from None
+        self._core, self._properties = core, properties
+        self.input_names = [_name(port) for port in self.model.inputs]
+        self.output_names = [_name(port) for port in self.model.outputs]
+        inputs = dict(zip(self.input_names, map(_spec, self.model.inputs), strict=True))
+        self.file = GraphFile(file, inputs, tuple(self.output_names), {}, {}, quantises_dynamically=True)
+
+    @cached_property
+    def compiled(self) -> Any:
+        return self._core.compile_model(self.model, DEVICE, self._properties)
+
+    @cached_property
+    def _request(self) -> Any:
+        return self.compiled.create_infer_request()
+
+    def reset_state(self) -> None:
+        self._request.reset_state()
+
+    def run(self, feed: Tensors) -> Tensors:
+        outputs = self._request.infer([feed[name] for name in self.input_names])
+        return dict(zip(self.output_names, outputs.to_tuple(), strict=True))
+
+    def weight_types(self) -> set[str]:
+        constants = (node for node in self.model.get_ops() if node.get_type_name() == "Constant")
+        large = (node for node in constants if np.prod(list(node.get_output_shape(0))) >= _LARGE_CONSTANT)
+        return {node.get_element_type().get_type_name() for node in large} - {"i32", "i64", "boolean"}
+
+    def table(self, readers: tuple[str, ...], expected: TableSketch) -> Array | UnreadableError:
+        """Of the constant matrices that such nodes read, the one with most nearly the expected rows."""
+        found = []
+        for node in self.model.get_ordered_ops():
+            for source in node.input_values() if node.get_type_name() in readers else ():
+                shape = _spec(source).shape if source.get_element_type().is_real() else None
+                if shape and len(shape) == 2 and expected.width in shape and all(shape):
+                    # A product's weights may be stored either way round. A lookup's are not.
+                    is_turned = shape[1] != expected.width
+                    if not is_turned or "Gather" not in readers:
+                        found.append(
+                            (abs(np.prod(np.array(shape)) / expected.width - len(expected)), is_turned, source)
+                        )
+        distance, is_turned, source = min(found, key=lambda one: one[0], default=(np.inf, False, None))
+        if distance > len(expected) / 2:
+            return UnreadableError("it was not found in the graph")
+        try:
+            constant = self._core.compile_model(ov.Model([source], []), DEVICE, self._properties | _PROPERTIES["fp32"])
+        except RuntimeError as error:
+            return UnreadableError(f"OpenVINO cannot compute it alone ({describe(error)})")
+        rows = np.asarray(constant()[0], np.float32)
+        return projected(rows.T if is_turned else rows)[: len(expected)]
+
+
+class OpenVino(Graphs):
+    def __init__(self, spec: CandidateSpec, host: Host) -> None:
+        assert spec.folder
+        self._core, self._given, self._folder = ov.Core(), spec, spec.folder
+        try:
+            ov.Core().set_property(DEVICE, spec.runtime_options)
+        except (RuntimeError, TypeError) as error:
+            why = str(error).strip().splitlines()[-1]
+            raise CannotCheckError(f"runtime_options: OpenVINO refuses {spec.runtime_options}: {why}") from None
+        paths = [
+            file for file in sorted(spec.folder.glob("*.xml")) if "tokenizer" not in file.name and file.name[0] != "."
+        ]
+        self._files = {path: _Ir(self._core, path, properties_of(spec, host.threads)) for path in paths}
+        files = tuple(graphs_in_use([ir.file for ir in self._files.values()]))
+        super().__init__(GraphsSpec(name=spec.name, limits=spec.limits, graph_files=files), host)
+
+    def _open(self, file: GraphFile, label: str) -> BoundGraph:
+        return BoundGraph(self._files[file.path], label, file.inputs)
+
+    def tables(self, expected: dict[Table, TableSketch]) -> Iterator[Reading]:
+        for role, file in assign_roles(self._spec.graph_files).items():
+            wanted: dict[Table, tuple[str, ...]] = {}
+            if {"input_ids", "decoder_input_ids"} & set(file.inputs):
+                wanted["encoder" if role == "encoder" else "decoder", "embedding table"] = ("Gather", "If")
+            # At fp32 every logit is compared at every step, which leaves no row of the head unseen.
+            if "logits" in file.outputs and self._spec.limits.is_reduced:
+                wanted["decoder", "output head"] = ("MatMul",)
+            ir = self._files[file.path]
+            for table in wanted.keys() & expected.keys():
+                is_quantised = any(kind[0] in "iu" for kind in ir.weight_types())
+                yield Reading(
+                    table, file.path.name, ir.table(wanted[table], expected[table]), is_quantised=is_quantised
+                )
+
+    def describe(self, profile: CandidateProfile) -> None:
+        run = [self._files[file.path] for file in self._spec.graph_files]
+        is_stateful = any(ir.model.get_sinks() for ir in run)
+        profile.options = {key: str(value) for key, value in self._given.runtime_options.items()}
+        lower = []
+        for key in (_INFERENCE, *[_CACHE] * is_stateful):
+            used, default = run[0].compiled.get_property(key), self._core.get_property(DEVICE, key)
+            used, default = used.get_type_name(), default.get_type_name()
+            profile.options[key] = used
+            if {used, default} <= set(_COARSEST_FIRST) and _COARSEST_FIRST.index(default) < _COARSEST_FIRST.index(used):
+                lower.append(f"{key}={default}")
+        if lower:
+            profile.not_checked.append(
+                f"OpenVINO's default on this processor is lower ({', '.join(lower)}). Ship it with the options above."
+            )
+        if (precision := self._spec.limits.precision) in ("fp16", "bf16") and profile.options[_INFERENCE] == "f32":
+            profile.not_checked.append(
+                f"It computed in f32: the weights were checked, and not {precision}'s arithmetic or range."
+            )
+        others = (file for file in sorted(self._folder.rglob("*.xml")) if "tokenizer" not in file.name)
+        if left := [relative(file, self._folder) for file in others if file not in {ir.file.path for ir in run}]:
+            profile.not_checked.append(f"These graphs were not run: {', '.join(left)}.")
+        if not self._spec.limits.is_reduced and (
+            held := sorted({kind for ir in run for kind in ir.weight_types()} - {"f32"})
+        ):
+            hint = f"The IR holds {' and '.join(held)} weights. If that is meant, declare it with `precision`."
+            hint += " ovc writes f16 unless it is given --compress_to_fp16=False." if "f16" in held else ""
+            for stage in ("encoder", "embed", "prefill"):
+                profile.hints.setdefault(stage, []).append(hint)
+
+
+RUNTIME = OpenVino
