@@ -4,9 +4,12 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
+import numpy as np
 from ctranslate2.converters import TransformersConverter
 
+from harness.arrays import Array
 from harness.model_files import config_files
 from harness.runtimes.openvino import ov  # From there, so that its telemetry is off.
 
@@ -36,3 +39,15 @@ def to_openvino(export: Path, folder: Path, *graphs: str, as_fp16: bool = False)
     for file in [export / f"{name}.onnx" for name in graphs] or export.glob("*.onnx"):
         ov.save_model(ov.convert_model(file), folder / f"{file.stem}.xml", compress_to_fp16=as_fp16)
     return folder
+
+
+def change_constant(file: Path, end_of_name: str, change: Callable[[Array], Array]) -> None:
+    """In an IR's .bin file, at the place that its .xml file gives."""
+    layers = ElementTree.parse(file).iter("layer")
+    (place,) = (
+        one[0].attrib for one in layers if one.get("type") == "Const" and one.attrib["name"].endswith(end_of_name)
+    )
+    shape = tuple(map(int, place["shape"].split(",")))
+    values = np.memmap(file.with_suffix(".bin"), f"float{place['element_type'][1:]}", "r+", int(place["offset"]), shape)
+    values[:] = change(np.array(values))
+    values.flush()

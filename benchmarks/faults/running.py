@@ -65,7 +65,7 @@ def plant(trials: Sequence[Trial], folder: Path, exported: Exported) -> Iterator
             else:
                 extras[trial.name], shared[trial.name] = bench.keys, trial
         if extras:
-            keys = {"model": subject.model, "extra": extras, "pipelines": list(extras)}
+            keys = {"model": subject.model, "adapter": subject.adapter, "extra": extras, "pipelines": list(extras)}
             yield Planted(_config(subject, root, keys), shared, {})
 
 

@@ -18,6 +18,7 @@ class Subject:
     name: str
     cases: tuple[str, ...] = ("en_2", "en_6", "en_7", "pt_1")
     hub_id: str | None = None
+    adapter: str | None = None
     stereo_rate: int | None = None
     """Set to store the clips as a recorder would."""
     is_one_clip: bool = False
@@ -69,6 +70,7 @@ def silently(label: str, done: int, total: int) -> None:
 
 
 WHISPER = Subject("whisper-tiny", hub_id="openai/whisper-tiny")
+TUNED = Subject("tuned", hub_id="openai/whisper-tiny", adapter=str(MODELS / "whisper-tiny-lora"))
 GRANITE = Subject("granite-mini")
 QWEN = Subject("qwen2-audio-mini")
 MOONSHINE = Subject("moonshine-mini")

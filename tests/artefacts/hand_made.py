@@ -1,8 +1,10 @@
 """Exports as people write them by hand: no cache, and no configs beside the graphs."""
 
+import json
+
 import torch
 from torch.export import Dim
-from transformers import MarianMTModel, MoonshineForConditionalGeneration
+from transformers import MarianMTModel, MoonshineForConditionalGeneration, Wav2Vec2ForCTC
 
 from devkit.projects import MODELS
 
@@ -60,4 +62,25 @@ def marian_one_graph(folder):
         return output.logits, output.encoder_last_hidden_state
 
     export(folder / "model.onnx", model, forward, inputs, ["logits", "onnx::Shape_392"])
+    return folder
+
+
+def onnx_asr_wav2vec2(folder, normalises=True):
+    """onnx-asr's `wav2vec2-ctc`: raw audio and its lengths in, log-probabilities out."""
+    model = Wav2Vec2ForCTC.from_pretrained(MODELS / "wav2vec2-mini")
+
+    def forward(samples, lengths):
+        mask = torch.arange(samples.shape[1]) < lengths[:, None]
+        if normalises:
+            samples = (samples - (samples * mask).sum(1, keepdim=True) / lengths[:, None]) * mask
+            samples = samples / (samples.square().sum(1, keepdim=True) / lengths[:, None] + 1e-7).sqrt()
+        return model(samples * mask).logits.log_softmax(-1)
+
+    inputs = {"input_values": (torch.randn(1, 16000), {1: "samples"}), "input_lengths": (torch.tensor([16000]), {})}
+    export(folder / "model.onnx", model, forward, inputs, ["logprobs"])
+    names = {"<pad>": "<blk>", "|": "▁"}
+    ids = json.loads((MODELS / "wav2vec2-mini" / "vocab.json").read_bytes())
+    (folder / "vocab.txt").write_text("".join(f"{names.get(token, token)} {i}\n" for token, i in ids.items()), "utf-8")
+    stride = model.config.inputs_to_logits_ratio
+    (folder / "config.json").write_text(json.dumps({"model_type": "wav2vec2-ctc", "subsampling_factor": stride}))
     return folder

@@ -39,7 +39,10 @@ def _python(runtime: str) -> Path:
     binary = Path("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if runtime == "onnx" and (ready := os.environ.get("OPTIMUM_VENV")):
         return ready / binary
-    venv, recipe = _HOME / ("optimum-venv" if runtime == "onnx" else "optimum-intel-venv"), repr(_PACKAGES[runtime]) + sys.prefix * (runtime == "openvino")
+    venv, recipe = (
+        _HOME / ("optimum-venv" if runtime == "onnx" else "optimum-intel-venv"),
+        repr(_PACKAGES[runtime]) + sys.prefix * (runtime == "openvino"),
+    )
     installed = venv / "installed.txt"
     with FileLock(f"{venv}.lock"):
         if not installed.exists() or installed.read_text() != recipe:

@@ -1,9 +1,10 @@
-"""Whisper in sherpa-onnx's layout, built from the description of its graphs."""
+"""Whisper in sherpa-onnx's layout, which a test has sherpa-onnx itself load."""
 
 import base64
 
 import onnx
 import torch
+from torch.nn.functional import gelu
 from transformers import AutoTokenizer, WhisperForConditionalGeneration
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -28,7 +29,12 @@ def sherpa_whisper(name, folder):
     config, decoder = model.config, model.model.decoder
 
     def encode(mel):
-        hidden = model.model.encoder(mel).last_hidden_state
+        encoder = model.model.encoder
+        states = gelu(encoder.conv2(gelu(encoder.conv1(mel)))).transpose(1, 2)
+        states = states + encoder.embed_positions.weight[: states.shape[1]]
+        for layer in encoder.layers:
+            states = layer(states, None)
+        hidden = encoder.layer_norm(states)
         attentions = [layer.encoder_attn for layer in decoder.layers]
         return torch.stack([a.k_proj(hidden) for a in attentions]), torch.stack([a.v_proj(hidden) for a in attentions])
 
@@ -50,6 +56,7 @@ def sherpa_whisper(name, folder):
     def export(part, compute, inputs, outputs):
         axes = {key: {1 if "layer" in key else 0: "batch"} for key in inputs if key != "offset"}
         axes |= {"tokens": {0: "batch", 1: "tokens"}} if "tokens" in inputs else {}
+        axes |= {key: axes[key] | {2: "frames"} for key in ("mel", *_CROSS) if key in inputs}
         names = {"input_names": list(inputs), "output_names": outputs, "dynamic_axes": axes}
         torch.onnx.export(
             Part(model, compute), tuple(inputs.values()), folder / f"tiny-{part}.onnx", dynamo=False, **names
@@ -64,7 +71,7 @@ def sherpa_whisper(name, folder):
     inputs |= {f"in_{cache}": per_layer(config.max_target_positions) for cache in _CACHES}
     inputs |= {cross: per_layer(config.max_source_positions) for cross in _CROSS} | {"offset": torch.tensor([0])}
     export("decoder", decode, inputs, ["logits", *(f"out_{cache}" for cache in _CACHES)])
-    edit_graph(folder / "tiny-encoder.onnx", metadata(**_ids(model.generation_config)))
+    edit_graph(folder / "tiny-encoder.onnx", metadata(**_ids(model.generation_config), **_sizes(config)))
     _write_tokens(AutoTokenizer.from_pretrained(name), folder / "tiny-tokens.txt")
     return folder
 
@@ -77,8 +84,23 @@ def metadata(**entries):
     return change
 
 
+def _sizes(config):
+    return {
+        "model_type": "whisper-tiny",
+        "n_mels": config.num_mel_bins,
+        "n_vocab": config.vocab_size,
+        "n_text_layer": config.decoder_layers,
+        "n_text_ctx": config.max_target_positions,
+        "n_text_state": config.d_model,
+    }
+
+
 def _ids(generation):
+    start = generation.decoder_start_token_id, generation.lang_to_id["<|en|>"], generation.task_to_id["transcribe"]
     return generation.task_to_id | {
+        "sot_sequence": ",".join(map(str, start)),
+        "blank_id": 220,
+        "no_speech": generation.no_timestamps_token_id - 1,
         "sot": generation.decoder_start_token_id,
         "eot": generation.eos_token_id,
         "no_timestamps": generation.no_timestamps_token_id,

@@ -9,12 +9,12 @@ import pytest
 import soundfile
 from huggingface_hub import snapshot_download
 
-from benchmarks.faults.edits import scale
+from benchmarks.faults.edits import replace_text, scale
 from devkit.projects import CLIPS, MODELS, update_json, write_suite
 from harness.errors import CannotCheckError
 from harness.graphs.discovery import choose_graphs
 from tests.artefacts import speech_llm
-from tests.artefacts.hand_made import marian_one_graph, moonshine_two_graphs
+from tests.artefacts.hand_made import marian_one_graph, moonshine_two_graphs, onnx_asr_wav2vec2
 from tests.artefacts.optimum import optimum_export, optimum_whisper
 from tests.artefacts.sherpa import metadata, sherpa_whisper
 from tests.artefacts.suites import SPLIT, WHISPER, gate, message, verdicts
@@ -190,19 +190,52 @@ def test_speech_llm_layouts(tmp_path, exported):
     assert verdicts(outcome) == {stage: stage for stage in faults}
 
 
+def fix_frames(model):
+    model.graph.input[0].type.tensor_type.shape.dim[2].dim_value = 3000
+
+
 def test_sherpa_whisper(tmp_path):
     right = sherpa_whisper(WHISPER, tmp_path / "right")
     early = "one = Constant <value_int = 1> () later = Min (offset, one) inner = Add (offset, later)"
     tokens = shutil.copytree(right, tmp_path / "tokens") / "tiny-tokens.txt"
     tokens.write_text(tokens.read_text().replace("IQ== 0\n", "Pw== 0\n", 1))
+    late = changed(right, tmp_path / "offset", "tiny-decoder.onnx", retype("offset", "int64[1]", early))
+    edit_graph(late / "tiny-decoder.onnx", lambda model: model.graph.input.append(model.graph.input.pop(0)))
     extra = folders(
         right=right,
         tokens=tokens.parent,
-        task=changed(right, tmp_path / "task", "tiny-encoder.onnx", metadata(transcribe=50358)),
-        offset=changed(right, tmp_path / "offset", "tiny-decoder.onnx", retype("offset", "int64[1]", early)),
+        task=changed(right, tmp_path / "task", "tiny-encoder.onnx", metadata(sot_sequence="50258,50259,50358")),
+        bare=changed(right, tmp_path / "bare", "tiny-encoder.onnx", lambda model: model.ClearField("metadata_props")),
+        fixed=changed(right, tmp_path / "fixed", "tiny-encoder.onnx", fix_frames),
+        order=changed(right, tmp_path / "order", "tiny-decoder.onnx", lambda model: model.graph.input.reverse()),
+        offset=late,
     )
-    outcome = gate(tmp_path, WHISPER, ["en_6"], extra)
-    assert verdicts(outcome) == {"right": "pass", "tokens": "text", "task": "prompt", "offset": "step"}
+    extra["right"]["client"] = extra["fixed"]["client"] = "sherpa-onnx"
+    outcome = gate(tmp_path, WHISPER, ["en_2"], extra)
+    assert verdicts(outcome) == {
+        **{"right": "pass", "tokens": "text", "task": "prompt", "bare": "prompt", "fixed": "encoder"},
+        **{"order": "prefill", "offset": "step", "right+sherpa-onnx": "pass", "fixed+sherpa-onnx": "text"},
+    }
+    assert "metadata lacks sot" in message(outcome, "bare") and "1,100 frames" in message(outcome, "fixed")
+    assert "it gives no text" in message(outcome, "fixed+sherpa-onnx")
+    pipelines = outcome.suite.pipelines
+    assert pipelines["right+sherpa-onnx"].cases["en_2"].text == pipelines["native"].cases["en_2"].text
+
+
+def test_onnx_asr_gives_wav2vec2_raw_audio_and_reads_vocab_txt(tmp_path):
+    right = onnx_asr_wav2vec2(tmp_path / "right")
+    extra = folders(right=right, unnormalised=onnx_asr_wav2vec2(tmp_path / "unnormalised", normalises=False))
+    for name, old, new in (("blank", "<blk>", "<pad>"), ("space", "▁", "|"), ("letter", "\nq ", "\nz ")):
+        replace_text(shutil.copytree(right, tmp_path / name) / "vocab.txt", old, new)
+    update_json(shutil.copytree(right, tmp_path / "cut") / "config.json", subsampling_factor=2000)
+    extra |= {name: {"onnx": name} for name in ("blank", "space", "letter", "cut")}
+    outcome = gate(tmp_path, MODELS / "wav2vec2-mini", ["en_6"], extra, probes=True)
+    assert verdicts(outcome) == dict.fromkeys(extra, "text") | {
+        "right": "pass",
+        "unnormalised": "encoder",
+        "cut": "encoder",
+    }
+    assert "onnx-asr needs <blk>" in message(outcome, "blank")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from benchmarks.faults.catalogue import (
     caches,
+    conversions,
     embeddings,
     features,
     graph_outputs,
@@ -21,6 +22,7 @@ from benchmarks.faults.catalogue import (
 _KINDS = (
     *(rules.fault, lengths.fault, masks.fault, features.fault, precision.fault, caches.fault, tracing.fault),
     *(merges.fault, references.fault, scales.fault, text.fault, features.loading_fault, embeddings.fault),
-    *(graph_outputs.fault, long_form.fault, harmless.change, embeddings.change, graph_outputs.change, long_form.change),
+    *(graph_outputs.fault, long_form.fault, conversions.in_ctranslate2, conversions.in_openvino),
+    *(harmless.change, embeddings.change, graph_outputs.change, long_form.change, conversions.change),
 )
 TRIALS = [trial for kind in _KINDS for trial in kind.trials]
