@@ -88,6 +88,8 @@ class Limits:
     max_wer_increase: float = 0.0
     max_wer: float | None = None
     max_kl: float | None = None
+    runtime: str = ""
+    """Set for those that have budgets of their own."""
 
     @property
     def is_reduced(self) -> bool:
@@ -125,6 +127,11 @@ class CandidateSpec:
     @property
     def runs_user_code(self) -> bool:
         return False
+
+    @property
+    def shows_weights(self) -> bool:
+        """Whether all of them can be read, which takes sketches of the trained model's to compare with."""
+        return self.runtime in ("checkpoint", "ctranslate2")
 
     @property
     def identity(self) -> tuple[object, ...]:

@@ -60,9 +60,13 @@ BUDGETS: dict[Precision, Budget] = {
 }
 
 
+# CTranslate2 rounds the input of every product to 8 bits too. Its weights are compared whole, which makes up for this.
+_OF_RUNTIMES = {("ctranslate2", "int8"): replace(BUDGETS["int8"], mean_kl=0.04, worst_kl=0.2, agreement=0.93)}
+
+
 def budget_of(limits: Limits) -> Budget:
     """Ours for that precision, or in the same proportions around the user's `max_kl`."""
-    ours = BUDGETS[limits.precision]
+    ours = _OF_RUNTIMES.get((limits.runtime, limits.precision), BUDGETS[limits.precision])
     factor = (limits.max_kl or ours.mean_kl) / ours.mean_kl
     # KL grows with the square of the logits' error, and the share of flipped tokens with the error itself.
     flips = factor**0.5

@@ -11,6 +11,7 @@ from harness.clips.probes import Item
 from harness.compare.calls import compare_call, note_encoder_error, window_for
 from harness.compare.configs import compare_configs
 from harness.compare.long_form import LongFormComparison
+from harness.compare.matrices import compare_matrices
 from harness.compare.summaries import compare_prompt, divergence, step_errors, worst_of
 from harness.compare.tables import compare_tables
 from harness.compare.weights import compare_weights
@@ -23,6 +24,7 @@ from harness.runtimes.offers import (
     Describes,
     Generates,
     GivesLogits,
+    HoldsMatrices,
     HoldsTables,
     HoldsWeights,
     Host,
@@ -48,6 +50,8 @@ class LogitsComparison:
             compare_tables(profile, runtime, sketches, host.reference_family, self._limits.precision)
         else:
             profile.not_checked.append("Its weights cannot be read, so those that no case uses were not compared.")
+        if isinstance(runtime, HoldsMatrices):
+            compare_matrices(profile, runtime, sketches, self._limits.precision)
         if isinstance(runtime, Describes):
             runtime.describe(profile)
         return profile

@@ -28,6 +28,8 @@ class FindingsOf:
                 said = f"\nBy its logits, {adapter_fault(strength)}" if strength.explains_the_error else ""
                 self._differences["weights"] = Problem(code=weights.code, message=weights.message + said)
             elif not self._numeric_stages:
+                # This is also why its matrices differ, if they were compared.
+                self._differences = {key: one for key, one in self._differences.items() if one.code != "weights-differ"}
                 self._differences["weights"] = Problem(code="adapter-strength", message=adapter_fault(strength))
             elif strength.explains_the_error:
                 self._adapter = adapter_fault(strength)
@@ -63,6 +65,8 @@ class FindingsOf:
             return "text" if fault.stage == "features" and is_vocabulary else fault.stage
         if "weights" in self._differences:
             return "weights"
+        if stage := next((stage for stage, one in self._differences.items() if one.code == "weights-differ"), None):
+            return stage
         # A fault in the decoder need not show at the first step of every case.
         return "prefill" if fault.stage == "step" and "prefill" in self._numeric_stages else fault.stage
 

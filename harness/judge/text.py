@@ -105,7 +105,11 @@ class ClientText(SimilarText):
         if is_probe(case):
             return None
         # Going silent or looping fails even where the client's features explain it. Other words then do not.
-        problem = _wrong_length(super()._changes_in(case)) or (case in self._changes and _derailed(self._changes[case]))
+        # Where `native` itself loops, a client that stops sooner is no worse.
+        has_looped = "length" in self.native[case].stop and self.run.traces[case].text
+        problem = not has_looped and (
+            _wrong_length(super()._changes_in(case)) or (case in self._changes and _derailed(self._changes[case]))
+        )
         return Fault("derailed", "text", problem, self._why([case])) if problem else None
 
     def notes(self) -> list[str]:
@@ -132,6 +136,6 @@ class ClientText(SimilarText):
         if unexplained:
             rounding = f"{self.limits.precision} rounding, " if self.limits.is_reduced else ""
             lines.append(
-                f"Its features do not explain it{on(unexplained)}, which leaves {rounding}its search or tokenizer."
+                f"Its features do not explain it{on(unexplained)}, which leaves {rounding}its search and tokenizer."
             )
         return lines

@@ -75,7 +75,8 @@ class CandidatePhase:
     def _profile_job(self) -> Job:
         # A merge leaves the sketches behind, so it goes before asking for them.
         ready = self._ready
-        sketches = self._builds.weights() if isinstance(self.spec, CheckpointSpec) else self._native.sketches()
+        sketches = [self._builds.weights()] if self.spec.shows_weights else []
+        sketches += [] if isinstance(self.spec, CheckpointSpec) else [self._native.sketches()]
         run = partial(self._tasks.profile, ready, self._reference, self._context.plan.seed, sketches)
         return Job(self._profile_key, run, self._timeout(PROFILE))
 

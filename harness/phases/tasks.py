@@ -129,8 +129,11 @@ class Tasks:
             self._set_up_torch(spec.runs_user_code)
         return _once("candidate", lambda: comparison_for(Host(spec, self.reference, profile, self.threads)))
 
-    def profile(self, spec: CandidateSpec, profile: ReferenceProfile, seed: Case, sketches: str) -> CandidateProfile:
-        return self._comparison(spec, profile).profile(seed, self._load(sketches))
+    def profile(
+        self, spec: CandidateSpec, profile: ReferenceProfile, seed: Case, sketches: list[str]
+    ) -> CandidateProfile:
+        tensors = {key: tensor for name in sketches for key, tensor in self._load(name).items()}
+        return self._comparison(spec, profile).profile(seed, tensors)
 
     def trace(self, spec: CandidateSpec, profile: ReferenceProfile, item: Item, stored: Stored) -> Trace:
         return _timed(lambda: self._comparison(spec, profile).trace(item, self._recording(stored)))
@@ -145,7 +148,7 @@ class Tasks:
 
         assert isinstance(spec, ClientSpec)
         client = CLIENTS[spec.client]
-        return Window(text=cast("Native", self._native()).text_from(item, client.features, client.generate))
+        return Window(text=cast("Native", self._native()).text_from(item, client.features, client.settings))
 
     def lint(self, spec: CandidateSpec, weights_name: str | None) -> Lint:
         from harness.diagnose.lint import Fingerprints, lint

@@ -1,7 +1,7 @@
 """The reference: the stock model with its adapter attached, run by stock `generate()`."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import zip_longest
 
@@ -125,13 +125,16 @@ class Native:
         return max(gaps)
 
     def text_from(
-        self, item: Item, front_end: Callable[[LongFormFamily, Array], Array], generate: Mapping[str, object]
+        self,
+        item: Item,
+        front_end: Callable[[LongFormFamily, Array], Array],
+        settings: Callable[[LongFormFamily, Array], dict[str, object]],
     ) -> str:
         """What the model says of a clip's features as another library makes them, with that library's settings."""
         family, ((samples,), *_) = self.family.for_case(item.case), self._batches(item)
         if not isinstance(family, LongFormFamily) or isinstance(samples, str):
             raise CannotCheckError("only Whisper's clients have a front end of their own")
-        family = family.with_generate(**generate)
+        family = family.with_generate(**settings(family, samples))
         return family.text_from(self.model, front_end(family, samples))
 
     def with_stages(self, call: Call) -> Call:

@@ -9,7 +9,7 @@ import numpy as np
 
 from harness.arrays import Array, Source
 from harness.clips.case import Case
-from harness.errors import CannotCheckError
+from harness.errors import CandidateError, CannotCheckError, describe, require_resources
 from harness.families.kinds.family import Family
 from harness.families.kinds.long_form import LongFormFamily
 from harness.files import read_json
@@ -19,7 +19,9 @@ from harness.runtimes.offers import Host, importing
 from harness.specs import Client, ClientSpec, GraphsSpec
 from harness.trace import CandidateProfile
 
-_NO_SUPPRESSION: dict[str, object] = {"suppress_tokens": [], "begin_suppress_tokens": []}
+_TOKENS_A_SECOND = 6
+"""The most that sherpa-onnx takes from Whisper."""
+_RETRY_OF_LOOPS = {"temperature": [0.0, 0.2, 0.4, 0.6, 0.8, 1.0], "compression_ratio_threshold": 2.4}
 
 
 def _log_mel(family: LongFormFamily, samples: Array) -> Array:
@@ -36,8 +38,6 @@ def _padded(features: Array, frames: int) -> Array:
 class _Client(ABC):
     front_end: ClassVar[str]
     """How its Whisper features differ from transformers'."""
-    generate: ClassVar[dict[str, object]] = {}
-    """The settings that it has no option for."""
     hint: ClassVar[str]
     """What usually keeps it from running a folder."""
 
@@ -58,16 +58,27 @@ class _Client(ABC):
     def features(family: LongFormFamily, samples: Array) -> Array:
         """What it gives Whisper's encoder."""
 
+    @staticmethod
+    def settings(family: LongFormFamily, samples: Array) -> dict[str, object]:
+        """What it does in place of the suite's generation settings."""
+        return {}
+
     @abstractmethod
     def hear(self, samples: Array, family: Family) -> str: ...
 
     def transcribe(self, source: Source, case: Case) -> str:
         assert not isinstance(source, str)
-        with importing(self.spec.client):
-            return self.hear(source, self.reference.for_case(case))
+        try:
+            with importing(self.spec.client):
+                return self.hear(source, self.reference.for_case(case))
+        except CannotCheckError:
+            raise
+        except Exception as error:
+            require_resources(error)
+            raise CandidateError(f"{describe(error)}\n{self.hint}") from None
 
     def describe(self, profile: CandidateProfile) -> None:
-        profile.front_end, profile.hints["text"] = f"{self.spec.client} {self.front_end}", [self.hint]
+        profile.front_end = f"{self.spec.client} {self.front_end}"
 
 
 def _language_and_task(family: Family) -> tuple[str | None, str]:
@@ -93,6 +104,16 @@ class FasterWhisper(_Client):
         features = _log_mel(family, np.pad(samples, (0, family.extractor.hop_length)))[..., :-1]
         return _padded(features, family.window_frames)
 
+    @staticmethod
+    def settings(family: LongFormFamily, samples: Array) -> dict[str, object]:
+        return {"max_new_tokens": family.long_form.max_new_tokens or family.long_form.positions // 2}
+
+    def describe(self, profile: CandidateProfile) -> None:
+        super().describe(profile)
+        if not (self.folder / "tokenizer.json").exists():
+            profile.hints["text"] = ["The folder has no tokenizer.json, so faster-whisper took whisper-tiny's."]
+            profile.not_checked += profile.hints["text"]
+
     @cached_property
     def _model(self) -> Any:
         from faster_whisper import WhisperModel
@@ -110,6 +131,12 @@ class FasterWhisper(_Client):
         ctranslate2.set_random_seed(0)
         rules, long_form, (language, task) = family.rules, family.long_form, _language_and_task(family)
         timestamps = _has_timestamps(family, samples)
+        # Where the suite says nothing of it, a window that loops is tried again, as faster-whisper does by default.
+        given = {
+            "temperature": list(long_form.temperatures),
+            "compression_ratio_threshold": long_form.compression_ratio_threshold,
+        }
+        fallback = given if "temperature" in family.settings.generate else _RETRY_OF_LOOPS
         segments, _ = self._model.transcribe(
             samples,
             language=language,
@@ -123,12 +150,11 @@ class FasterWhisper(_Client):
             max_new_tokens=self._new_tokens(family, timestamps),
             without_timestamps=not timestamps,
             word_timestamps=family.gives_attentions,
-            temperature=list(long_form.temperatures),
             condition_on_previous_text=long_form.conditions_on_previous,
             initial_prompt=[token for token in long_form.prompt_ids if token != long_form.previous_text_token] or None,
-            compression_ratio_threshold=long_form.compression_ratio_threshold,
             log_prob_threshold=long_form.logprob_threshold,
             no_speech_threshold=long_form.no_speech_threshold,
+            **fallback,
         )
         return "".join(segment.text for segment in segments)
 
@@ -142,7 +168,9 @@ class FasterWhisper(_Client):
 
 
 class _OnnxClient(_Client):
-    generate = _NO_SUPPRESSION
+    @staticmethod
+    def settings(family: LongFormFamily, samples: Array) -> dict[str, object]:
+        return {"suppress_tokens": [], "begin_suppress_tokens": [], "num_beams": 1, "return_timestamps": False}
 
     @property
     def graphs(self) -> GraphsSpec:
@@ -189,7 +217,7 @@ class OnnxAsr(_OnnxClient):
 
 class SherpaOnnx(_OnnxClient):
     front_end = (
-        "hears only the first 30 s, pads the spectrogram with at most 1,000 frames of zeros, and suppresses no token"
+        "hears only the first 30 s, pads with 1,000 frames of zeros, suppresses nothing and stops at 6 tokens a second"
     )
     hint = "It needs the graphs, metadata and tokens.txt that its own export script writes."
     _TAIL, _LEAST_TAIL = 1000, 50
@@ -205,6 +233,11 @@ class SherpaOnnx(_OnnxClient):
     def features(family: LongFormFamily, samples: Array) -> Array:
         features = _log_mel(family, samples)[..., : family.window_frames - SherpaOnnx._LEAST_TAIL]
         return _padded(features, min(features.shape[-1] + SherpaOnnx._TAIL, family.window_frames))
+
+    @staticmethod
+    def settings(family: LongFormFamily, samples: Array) -> dict[str, object]:
+        limit = min(max(_TOKENS_A_SECOND * len(samples) // family.sample_rate, 1), family.long_form.positions // 2)
+        return _OnnxClient.settings(family, samples) | {"max_new_tokens": limit}
 
     def _files(self) -> dict[str, str]:
         roles = assign_roles(self.graphs.graph_files)

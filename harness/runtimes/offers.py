@@ -41,6 +41,16 @@ class Reading:
     """Whether it is in the graph of the decoder's first call."""
 
 
+@dataclass(frozen=True)
+class Matrix:
+    """A layer's weights, or those of several layers one below the other, with a row for each output."""
+
+    name: str
+    rows: Array
+    steps: Array | None
+    """Of the quantiser, for each row. None if the weights are floats."""
+
+
 class NotApplicableError(Exception):
     """A runtime cannot take a probe's input by design. The message says why."""
 
@@ -148,8 +158,8 @@ class Caches(Steps, Protocol):
     """A session whose cached steps can be held against its own uncached pass."""
 
     has_cache: bool
-    rounds_activations: bool
-    """Whether it may scale them by their range over all positions."""
+    coarseness: int
+    """How many times further than `shaken` does, its own rounding may move a cached step from the uncached pass."""
 
     def shaken(self) -> "Caches":
         """The same with the encoder's output moved a little, which draws its rounding anew."""
@@ -173,6 +183,12 @@ class HoldsWeights(Protocol):
 class HoldsTables(Protocol):
     def tables(self, expected: dict[Table, TableSketch]) -> Iterator[Reading]:
         """Its embedding tables, position tables and output head."""
+
+
+@runtime_checkable
+class HoldsMatrices(Protocol):
+    def matrices(self) -> Iterator[Matrix]:
+        """All its weights with two or more axes, other than the tables."""
 
 
 @runtime_checkable

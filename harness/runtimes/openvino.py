@@ -36,6 +36,8 @@ _PROPERTIES: dict[Precision, dict[str, str]] = {
 }
 _COARSEST_FIRST = ("u4", "u8", "bf16", "f16", "f32")
 _LARGE_CONSTANT = 1024
+# Only cached steps read the rounded cache, so they are further from an uncached pass.
+_INTEGER_CACHE = 3
 # Workers share the cores, and OpenVINO would pin each of them to the first.
 _SHARING = {"ENABLE_CPU_PINNING": "NO"}
 
@@ -136,6 +138,12 @@ class OpenVino(Graphs):
 
     def _open(self, file: GraphFile, label: str) -> BoundGraph:
         return BoundGraph(self._files[file.path], label, file.inputs)
+
+    @property
+    def _coarseness(self) -> int:
+        has_integer_cache = str(properties_of(self._given, 0)[_CACHE]).startswith("u")
+        is_stateful = any("beam_idx" in file.inputs for file in self._spec.graph_files)
+        return super()._coarseness * (_INTEGER_CACHE if has_integer_cache and is_stateful else 1)
 
     def tables(self, expected: dict[Table, TableSketch]) -> Iterator[Reading]:
         for role, file in assign_roles(self._spec.graph_files).items():

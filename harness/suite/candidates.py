@@ -66,6 +66,7 @@ class Candidates:
         if name in suite.folders or (isinstance(table, Extra) and table.folders):
             runtime = name if table is suite else next(iter(table.folders))
             require_installed(runtime)
+            common["limits"] = replace(limits, runtime=runtime)
             folder = self._files.whole_folder(name, sources.Named(runtime, label := table.folders[runtime]))
             return CandidateSpec(
                 **common, runtime=runtime, description=label, folder=folder, runtime_options=table.runtime_options

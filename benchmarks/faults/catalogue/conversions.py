@@ -55,12 +55,12 @@ def ct2_adapter_lost(bench: Bench) -> None:
     _converted(bench, strength=0)
 
 
-@in_ctranslate2(TUNED, "prefill", says="the adapter is missing")
+@in_ctranslate2(TUNED, "weights", says="the adapter is missing")
 def ct2_adapter_lost_behind_int8(bench: Bench) -> None:
     _converted(bench, strength=0, int8=True)
 
 
-@in_ctranslate2(TUNED, "prefill", says="the adapter is doubled")
+@in_ctranslate2(TUNED, "weights", says="the adapter is doubled")
 def ct2_adapter_doubled_behind_int8(bench: Bench) -> None:
     _converted(bench, strength=2, int8=True)
 
@@ -75,9 +75,9 @@ def ct2_decoder_matrix_half_a_percent_off(bench: Bench) -> None:
     _converted(bench, edit=lambda model: model.decoder.layers[1].encoder_attn.out_proj.weight.mul_(1.005))
 
 
-@in_ctranslate2(TUNED, "encoder", says="over the budget")
-def ct2_encoder_matrix_a_fifth_off_behind_int8(bench: Bench) -> None:
-    _converted(bench, int8=True, edit=lambda model: model.encoder.layers[2].fc1.weight.mul_(1.2))
+@in_ctranslate2(TUNED, "encoder", says="layers.2.fc1.weight (scaled by 1.005)")
+def ct2_encoder_matrix_half_a_percent_off_behind_int8(bench: Bench) -> None:
+    _converted(bench, int8=True, edit=lambda model: model.encoder.layers[2].fc1.weight.mul_(1.005))
 
 
 @in_ctranslate2(TUNED, "embed", says="100 of")
@@ -124,9 +124,10 @@ def ct2_preprocessor_of_another_model(bench: Bench) -> None:
     update_json(_converted(bench) / "preprocessor_config.json", n_fft=512)
 
 
-@in_ctranslate2(MARIAN, "prefill")
-def ct2_end_token_added_twice(bench: Bench) -> None:
-    update_json(_converted(bench) / "config.json", add_source_eos=True)
+@in_ctranslate2(MARIAN, "embed", says="the embedding of <pad>")
+def ct2_start_embedding_moved_in_training(bench: Bench) -> None:
+    """Training has done so to the miniature, as it does to any Marian whose head is tied."""
+    _converted(bench)
 
 
 @change(TUNED)

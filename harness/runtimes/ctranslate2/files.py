@@ -17,7 +17,7 @@ from harness.families.kinds.family import Family
 from harness.families.kinds.long_form import LongFormFamily
 from harness.files import read_json
 from harness.model_files import ExportConfig, ModelFiles, OwnFiles
-from harness.runtimes.offers import Reading, UnreadableError
+from harness.runtimes.offers import Matrix, Reading, UnreadableError
 from harness.weights.sketches import Kind, Table, TableSketch, chunks, projected
 
 _DTYPES = (np.float32, np.int8, np.int16, np.int32, np.float16, ml_dtypes.bfloat16)
@@ -99,10 +99,18 @@ class Weights:
             if kind == "position table" and lacking == _UNUSED_POSITIONS:
                 rows = np.concatenate([sketch.projections[:lacking], rows])
             elif kind != "position table" and lacking == 1 and self.starts_from_zeros:
-                rows = np.concatenate([rows, sketch.projections[-1:]])
+                rows = np.concatenate([rows, sketch.projections[-1:] * sketch.common_scale(rows)])
             yield Reading(
                 (side, kind), "model.bin", rows[: len(sketch)], is_quantised=self.variables[name].dtype.kind == "i"
             )
+
+    def matrices(self) -> Iterator[Matrix]:
+        for name, values in self.variables.items():
+            if values.ndim > 1 and not name.endswith(sum(_VARIABLES.values(), ())):
+                rows = values.reshape(len(values), -1).astype(np.float32)
+                scale = self.variables.get(f"{name}_scale")
+                steps = None if scale is None else np.broadcast_to(1 / scale.astype(np.float32), len(rows))
+                yield Matrix(name, rows if steps is None else rows * steps[:, None], steps)
 
     def _projections(self, name: str) -> Array:
         table, scale = self.variables[name], self.variables.get(f"{name}_scale", np.float32(1))

@@ -14,7 +14,7 @@ from harness.families.kinds.family import Family
 from harness.model_files import OwnFiles
 from harness.runtimes.ctranslate2.files import Folder
 from harness.runtimes.ctranslate2.sessions import TextSession, WhisperSession, searches_otherwise
-from harness.runtimes.offers import Host, Reading, Session
+from harness.runtimes.offers import Host, Matrix, Reading, Session
 from harness.specs import CandidateSpec, Precision
 from harness.trace import CandidateProfile, Problem
 from harness.weights.sketches import Table, TableSketch
@@ -29,6 +29,7 @@ _COMPUTE_TYPES: dict[Precision, str] = {
 }
 _COARSEST_FIRST = ("int8", "int16", "bfloat16", "float16", "float32")
 _USUAL_MEL_BINS = 80
+_NEARLY_ZERO = 1e-6
 
 
 def options_of(spec: CandidateSpec) -> dict[str, Any]:
@@ -44,7 +45,7 @@ def options_of(spec: CandidateSpec) -> dict[str, Any]:
 class CTranslate2:
     def __init__(self, spec: CandidateSpec, host: Host) -> None:
         assert spec.folder
-        self._spec, self._host = spec, host
+        self._spec, self._host, self._lost_its_start = spec, host, False
         self._folder = Folder(spec.folder, host.reference_family)
 
     @staticmethod
@@ -72,7 +73,12 @@ class CTranslate2:
         return [TextSession(self._model, self._folder, family, features)]
 
     def tables(self, expected: dict[Table, TableSketch]) -> Iterator[Reading]:
+        if self._folder.weights.starts_from_zeros and (table := expected.get(("decoder", "embedding table"))):
+            self._lost_its_start = bool(table.peaks[-1] > _NEARLY_ZERO)
         return self._folder.weights.tables(expected)
+
+    def matrices(self) -> Iterator[Matrix]:
+        return self._folder.weights.matrices()
 
     def describe(self, profile: CandidateProfile) -> None:
         family, folder = self._host.family, self._folder
@@ -81,17 +87,15 @@ class CTranslate2:
         profile.options["compute_type"] = self._model.compute_type
         profile.has_other_search = searches_otherwise(family.decoding.rules, folder.is_whisper)
         profile.not_checked += self._other_precisions()
-        hints = []
         if folder.weights.dtype != "float32" and not self._spec.limits.is_reduced:
-            hints.append(
-                f"model.bin holds {folder.weights.dtype} weights. If that is meant, declare it with `precision`."
-            )
-        profile.hints["encoder"] = profile.hints.get("encoder", []) + hints
-        if folder.weights.starts_from_zeros:
-            hints.append(
-                "CTranslate2 starts Marian's decoder from zeros, so training must leave the row of <pad> zero."
-            )
-        profile.hints["prefill"] = hints
+            hint = f"model.bin holds {folder.weights.dtype} weights. If that is meant, declare it with `precision`."
+            profile.hints |= {"encoder": [hint], "prefill": [hint]}
+        if self._lost_its_start:
+            profile.embed_differs = True
+            profile.hints["embed"] = [
+                "CTranslate2 starts Marian's decoder from zeros, and training has moved the embedding of <pad>, which "
+                "transformers starts it from. Keep that row at zero while you train."
+            ]
         if folder.is_whisper:
             self._describe_whisper(profile)
 

@@ -1,0 +1,88 @@
+"""Finds each matrix of the trained model among a runtime's own, by value. Rounding hides no fault from this."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from harness.arrays import Array, Tensors
+from harness.results import Stage
+from harness.runtimes.offers import HoldsMatrices
+from harness.specs import Precision
+from harness.trace import CandidateProfile, Problem
+from harness.weights.merging import BASE, MERGED, SHAPE
+from harness.weights.sketches import ROUNDING, differing_rows, sketch_of
+from harness.wording import names
+
+# These are compared row by row, as tables.
+_TABLE = re.compile(r"(shared|embed_tokens|embed_positions|lm_head|proj_out)\.weights?$|final_logits_bias$")
+# Rounding in steps of 1 leaves a root mean square error of 1 / sqrt(12). Half as much again is allowed.
+_MOST_STEPS = 1.5 / 12**0.5
+_MOST_OF_THE_SIZE = 2e-3
+
+
+@dataclass(frozen=True)
+class _Block:
+    """As many rows of one of the runtime's matrices as the trained one has."""
+
+    sketch: Array
+    steps: Array | None
+
+    def distance(self, expected: Array) -> float:
+        return float(np.nan_to_num(np.linalg.norm(self.sketch[0] - expected[0]), nan=np.inf))
+
+    def scale(self, expected: Array) -> float:
+        rows = expected[1] > 0
+        return float(np.median(self.sketch[1, rows] / expected[1, rows])) if rows.any() else 1.0
+
+    def equals(self, expected: Array, precision: Precision) -> bool:
+        if self.steps is None or precision in ROUNDING:
+            return not len(differing_rows(self.sketch, expected, precision if precision in ROUNDING else "bf16"))
+        in_steps = np.sqrt(np.mean(np.square((self.sketch[0] - expected[0]) / self.steps)))
+        # Rounding errors are not correlated with a row, so they add to its size only in the square.
+        added = np.median(np.square(self.steps / np.maximum(expected[1], self.steps)))
+        return bool(in_steps <= _MOST_STEPS and abs(self.scale(expected) - 1) <= _MOST_OF_THE_SIZE + added)
+
+
+def compare_matrices(
+    profile: CandidateProfile, runtime: HoldsMatrices, sketches: Tensors, precision: Precision
+) -> None:
+    by_width: dict[int, list[_Block]] = defaultdict(list)
+    for matrix in runtime.matrices():
+        by_width[matrix.rows.shape[1]].append(_Block(sketch_of(torch.from_numpy(matrix.rows)), matrix.steps))
+    wrong: dict[Stage, list[str]] = {}
+    for name, expected, width in _trained(sketches):
+        blocks = (block for whole in by_width[width] for block in _blocks(whole, expected.shape[1]))
+        nearest = min(blocks, key=lambda block: block.distance(expected), default=None)
+        if not (nearest and nearest.equals(expected, precision)):
+            stage: Stage = "encoder" if "encoder" in name.split(".") else "prefill"
+            why = nearest and _cause(nearest, expected, sketches.get(BASE + name), precision)
+            wrong.setdefault(stage, []).append(f"{name} ({why})" if why else name)
+    if wrong:
+        stage, listed = "encoder" if "encoder" in wrong else "prefill", [one for ones in wrong.values() for one in ones]
+        what = f"{len(listed)} of its matrices {'is' if len(listed) == 1 else 'are'} not the trained model's"
+        message = f"{what}\n{names(listed)}\nConvert it again from the trained model, with its adapter merged."
+        profile.differences[stage] = Problem(code="weights-differ", message=message)
+
+
+def _trained(sketches: Tensors) -> Iterator[tuple[str, Array, int]]:
+    for key, sketch in sketches.items():
+        if key.startswith(MERGED) and len(shape := sketches[SHAPE + key]) > 1 and not _TABLE.search(key):
+            yield key.removeprefix(MERGED), sketch, int(np.prod(shape[1:]))
+
+
+def _blocks(whole: _Block, rows: int) -> Iterator[_Block]:
+    total = whole.sketch.shape[1]
+    for start in range(0, 0 if total % rows else total, rows):
+        part = slice(start, start + rows)
+        yield _Block(whole.sketch[:, part], None if whole.steps is None else whole.steps[part])
+
+
+def _cause(block: _Block, expected: Array, base: Array | None, precision: Precision) -> str | None:
+    if base is not None and base.shape == expected.shape and block.equals(base, precision):
+        return "the base model's"
+    scale = block.scale(expected)
+    return f"scaled by {scale:.4g}" if block.equals(expected * scale, precision) else None
