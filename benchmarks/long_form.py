@@ -81,7 +81,7 @@ def hour(folder: Path, rows: list[Row], model: str) -> None:
     for minutes in (5, 60):
         with soundfile.SoundFile(clip := folder / f"{minutes}.flac", "w", RATE, 1) as file:
             parts = cycle([samples_of(row) for row in rows if row.get("language") == "en"])
-            while left := minutes * 60 * RATE - file.tell():
+            while left := minutes * 60 * RATE - file.frames:
                 file.write(next(parts)[:left])
         write_suite(folder, model=model, clips=clip, language="en", onnx=export, pipelines=["onnx"])
         run = expect(0, measure([*EQUIV, "--update"], folder, folder / f"cache-{minutes}", watch_memory=True))

@@ -14,13 +14,14 @@ from harness.runtimes.offers import HoldsMatrices
 from harness.specs import Precision
 from harness.trace import CandidateProfile, Problem
 from harness.weights.merging import BASE, MERGED, SHAPE
-from harness.weights.sketches import ROUNDING, differing_rows, sketch_of
+from harness.weights.sketches import ROUNDING, differing_rows, sketch_of, unpack_tables
 from harness.wording import names
 
-# These are compared row by row, as tables.
-_TABLE = re.compile(r"(shared|embed_tokens|embed_positions|lm_head|proj_out)\.weights?$|final_logits_bias$")
+_POSITIONS = re.compile(r"embed_positions\.weights?$|final_logits_bias$")
+_TOKENS = re.compile(r"(shared|embed_tokens|lm_head|proj_out)\.weight$")
 # Rounding in steps of 1 leaves a root mean square error of 1 / sqrt(12). Half as much again is allowed.
 _MOST_STEPS = 1.5 / 12**0.5
+_MOST_STEPS_IN_A_ROW = 3
 _MOST_OF_THE_SIZE = 2e-3
 
 
@@ -41,20 +42,24 @@ class _Block:
     def equals(self, expected: Array, precision: Precision) -> bool:
         if self.steps is None or precision in ROUNDING:
             return not len(differing_rows(self.sketch, expected, precision if precision in ROUNDING else "bf16"))
-        in_steps = np.sqrt(np.mean(np.square((self.sketch[0] - expected[0]) / self.steps)))
+        steps = np.maximum(self.steps, 1e-9)
+        errors = np.abs(self.sketch[0] - expected[0]) / steps
+        is_near = np.sqrt(np.mean(np.square(errors))) <= _MOST_STEPS and errors.max() <= _MOST_STEPS_IN_A_ROW
         # Rounding errors are not correlated with a row, so they add to its size only in the square.
-        added = np.median(np.square(self.steps / np.maximum(expected[1], self.steps)))
-        return bool(in_steps <= _MOST_STEPS and abs(self.scale(expected) - 1) <= _MOST_OF_THE_SIZE + added)
+        added = np.median(np.square(steps / np.maximum(expected[1], steps)))
+        return bool(is_near and abs(self.scale(expected) - 1) <= _MOST_OF_THE_SIZE + added)
 
 
 def compare_matrices(
     profile: CandidateProfile, runtime: HoldsMatrices, sketches: Tensors, precision: Precision
 ) -> None:
     by_width: dict[int, list[_Block]] = defaultdict(list)
-    for matrix in runtime.matrices():
+    # The token tables are compared row by row instead, where the architecture is one that we know.
+    with_tables = not unpack_tables(sketches)
+    for matrix in runtime.matrices(with_tables):
         by_width[matrix.rows.shape[1]].append(_Block(sketch_of(torch.from_numpy(matrix.rows)), matrix.steps))
     wrong: dict[Stage, list[str]] = {}
-    for name, expected, width in _trained(sketches):
+    for name, expected, width in _trained(sketches, with_tables):
         blocks = (block for whole in by_width[width] for block in _blocks(whole, expected.shape[1]))
         nearest = min(blocks, key=lambda block: block.distance(expected), default=None)
         if not (nearest and nearest.equals(expected, precision)):
@@ -68,9 +73,10 @@ def compare_matrices(
         profile.differences[stage] = Problem(code="weights-differ", message=message)
 
 
-def _trained(sketches: Tensors) -> Iterator[tuple[str, Array, int]]:
+def _trained(sketches: Tensors, with_tables: bool) -> Iterator[tuple[str, Array, int]]:
     for key, sketch in sketches.items():
-        if key.startswith(MERGED) and len(shape := sketches[SHAPE + key]) > 1 and not _TABLE.search(key):
+        is_wanted = key.startswith(MERGED) and not _POSITIONS.search(key) and (with_tables or not _TOKENS.search(key))
+        if is_wanted and len(shape := sketches[SHAPE + key]) > 1:
             yield key.removeprefix(MERGED), sketch, int(np.prod(shape[1:]))
 
 

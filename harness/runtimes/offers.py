@@ -187,8 +187,8 @@ class HoldsTables(Protocol):
 
 @runtime_checkable
 class HoldsMatrices(Protocol):
-    def matrices(self) -> Iterator[Matrix]:
-        """All its weights with two or more axes, other than the tables."""
+    def matrices(self, with_tables: bool) -> Iterator[Matrix]:
+        """All its weights with two or more axes."""
 
 
 @runtime_checkable

@@ -13,6 +13,7 @@ from benchmarks.faults.edits import replace_text, scale
 from devkit.projects import CLIPS, MODELS, update_json, write_suite
 from harness.errors import CannotCheckError
 from harness.graphs.discovery import choose_graphs
+from harness.graphs.onnx_files import session_options
 from tests.artefacts import speech_llm
 from tests.artefacts.hand_made import marian_one_graph, moonshine_two_graphs, onnx_asr_wav2vec2
 from tests.artefacts.optimum import optimum_export, optimum_whisper
@@ -33,9 +34,24 @@ def changed(source, target, graph, *changes):
 
 def test_optimum_whisper_passes_with_probes(tmp_path):
     # The folder holds a split and a merged decoder, and both are run.
-    outcome = gate(tmp_path, WHISPER, ["en_6"], folders(all=optimum_whisper()), True, generate={"max_new_tokens": 12})
+    extra = {"all": {"onnx": optimum_whisper(), "client": "onnx-asr"}}
+    outcome = gate(tmp_path, WHISPER, ["en_6"], extra, True, generate={"max_new_tokens": 12})
     assert outcome.status == 0, outcome.output
-    assert outcome.suite.pipelines["all"].not_checked == []
+    pipelines = outcome.suite.pipelines
+    assert pipelines["all"].not_checked == []
+    assert pipelines["all+onnx-asr"].cases["en_6"].text == pipelines["native"].cases["en_6"].text
+
+
+def test_session_options_reach_onnx_runtime(tmp_path, exported):
+    given = {
+        "plain": {"graph_optimization_level": "ORT_DISABLE_ALL", "session.disable_prepacking": True},
+        "typo": {"x": 1},
+    }
+    extra = {name: {"onnx": exported("marian-mini") / "onnx", "runtime_options": one} for name, one in given.items()}
+    outcome = gate(tmp_path, MODELS / "marian-mini", ["es_1"], extra)
+    assert verdicts(outcome) == {"plain": "pass", "typo": "error"}
+    assert "using graph_optimization_level=ORT_DISABLE_ALL" in outcome.output
+    assert session_options(given["plain"]).get_session_config_entry("session.disable_prepacking") == "1"
 
 
 def test_other_names_for_the_cross_cache_and_what_a_frozen_batch_leaves_unchecked(tmp_path, exported):

@@ -104,12 +104,15 @@ class Weights:
                 (side, kind), "model.bin", rows[: len(sketch)], is_quantised=self.variables[name].dtype.kind == "i"
             )
 
-    def matrices(self) -> Iterator[Matrix]:
+    def matrices(self, with_tables: bool) -> Iterator[Matrix]:
         for name, values in self.variables.items():
-            if values.ndim > 1 and not name.endswith(sum(_VARIABLES.values(), ())):
+            if values.ndim > 1 and (with_tables or not name.endswith(sum(_VARIABLES.values(), ()))):
                 rows = values.reshape(len(values), -1).astype(np.float32)
                 scale = self.variables.get(f"{name}_scale")
                 steps = None if scale is None else np.broadcast_to(1 / scale.astype(np.float32), len(rows))
+                if steps is not None and values.dtype == np.int8:
+                    # A row of zeros is stored with steps of 1, which would excuse any error in it.
+                    steps = steps * rows.any(axis=1)
                 yield Matrix(name, rows if steps is None else rows * steps[:, None], steps)
 
     def _projections(self, name: str) -> Array:

@@ -77,8 +77,8 @@ class CTranslate2:
             self._lost_its_start = bool(table.peaks[-1] > _NEARLY_ZERO)
         return self._folder.weights.tables(expected)
 
-    def matrices(self) -> Iterator[Matrix]:
-        return self._folder.weights.matrices()
+    def matrices(self, with_tables: bool) -> Iterator[Matrix]:
+        return self._folder.weights.matrices(with_tables)
 
     def describe(self, profile: CandidateProfile) -> None:
         family, folder = self._host.family, self._folder
