@@ -6,8 +6,10 @@ from typing import Any
 
 import peft
 import torch
+from huggingface_hub import snapshot_download
 from onnxruntime.quantization import quantize_dynamic
 
+from benchmarks.faults.subjects import WHISPER
 from benchmarks.faults.trial import Bench
 from devkit.projects import update_json
 from harness.families import open_family
@@ -34,6 +36,13 @@ def write_adapter(model: Path, folder: Path, size: float = 0.02, **lora: Any) ->
                 weight.add_(size * torch.randn_like(weight))
     adapted.save_pretrained(str(folder), save_embedding_layers=False)
     return folder
+
+
+def write_mild_adapter(folder: Path) -> Path:
+    """For whisper-tiny. Its effect on the logits is about that of int8's rounding."""
+    torch.manual_seed(0)
+    model = Path(snapshot_download(WHISPER.model, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+    return write_adapter(model, folder, size=0.002, target_modules=r".*decoder.*\.(q_proj|v_proj)")
 
 
 def with_adapter(bench: Bench, **lora: Any) -> Path:

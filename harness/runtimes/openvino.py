@@ -125,7 +125,9 @@ class OpenVino(Graphs):
         assert spec.folder
         self._core, self._given, self._folder = ov.Core(), spec, spec.folder
         try:
-            ov.Core().set_property(DEVICE, spec.runtime_options)
+            # A device checks its properties only once it is loaded. They stay off the core that gives the defaults.
+            (trial := ov.Core()).get_versions(DEVICE)
+            trial.set_property(DEVICE, spec.runtime_options)
         except (RuntimeError, TypeError) as error:
             why = str(error).strip().splitlines()[-1]
             raise CannotCheckError(f"runtime_options: OpenVINO refuses {spec.runtime_options}: {why}") from None

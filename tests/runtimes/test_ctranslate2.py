@@ -9,6 +9,7 @@ import peft
 import pytest
 
 from benchmarks.faults import edits
+from benchmarks.faults.making import write_mild_adapter
 from devkit.converters import to_ctranslate2
 from devkit.projects import MODELS, edited_json, update_json, write_clips, write_rows
 from tests.artefacts.suites import WHISPER, gate, message, verdicts
@@ -73,6 +74,8 @@ def test_a_marian_whose_start_embedding_was_trained_cannot_be_converted(tmp_path
 def test_bart(tmp_path):
     flags = random_text_model(tmp_path, "bart")
     del flags["adapter"]
+    # The converter reads this, and published configs have it.
+    update_json(flags["model"] / "config.json", normalize_before=False)
     outcome = check(tmp_path, ctranslate2=to_ctranslate2(flags["model"], tmp_path / "ct2"), **flags)
     assert outcome.status == 0, outcome.output
 
@@ -88,7 +91,7 @@ def test_nllb_is_told_its_languages_and_its_unread_embeddings_are_compared(tmp_p
 
 
 def test_whisper_with_an_adapter(tmp_path):
-    adapter = MODELS / "whisper-tiny-lora"
+    adapter = write_mild_adapter(tmp_path / "adapter")
     right = to_ctranslate2(
         WHISPER,
         tmp_path / "right",

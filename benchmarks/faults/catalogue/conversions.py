@@ -9,6 +9,7 @@ import numpy as np
 import peft
 
 from benchmarks.faults import edits
+from benchmarks.faults.making import write_mild_adapter
 from benchmarks.faults.subjects import MARIAN, TUNED, WHISPER
 from benchmarks.faults.trial import Bench, Kind
 from devkit.converters import change_constant, to_ctranslate2, to_openvino
@@ -55,12 +56,19 @@ def ct2_adapter_lost(bench: Bench) -> None:
     _converted(bench, strength=0)
 
 
-@in_ctranslate2(TUNED, "weights", says="the adapter is missing")
+@in_ctranslate2(TUNED, "prefill", says="the adapter is missing")
 def ct2_adapter_lost_behind_int8(bench: Bench) -> None:
     _converted(bench, strength=0, int8=True)
 
 
-@in_ctranslate2(TUNED, "weights", says="the adapter is doubled")
+@in_ctranslate2(WHISPER, "weights", says="the adapter is missing")
+def ct2_mild_adapter_lost_behind_int8(bench: Bench) -> None:
+    _converted(bench, int8=True)
+    adapter = write_mild_adapter(bench.folder / "adapter")
+    bench.keys |= {"model": WHISPER.model, "adapter": str(adapter), "pipelines": ["ctranslate2"]}
+
+
+@in_ctranslate2(TUNED, "prefill", says="the adapter is doubled")
 def ct2_adapter_doubled_behind_int8(bench: Bench) -> None:
     _converted(bench, strength=2, int8=True)
 

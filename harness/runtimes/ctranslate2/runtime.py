@@ -123,5 +123,6 @@ class CTranslate2:
             ]
             message = f"it detects other languages than native: lang_ids {' and '.join(said)}\nConvert it again."
             profile.differences["prompt"] = Problem(code="prompt-differs", message=message)
+            profile.hints["prompt"] = []
         if reference.config.num_mel_bins != _USUAL_MEL_BINS and not (folder.path / "preprocessor_config.json").exists():
             profile.not_checked.append("Without preprocessor_config.json, faster-whisper would give it 80 mel bins.")
