@@ -113,6 +113,8 @@ class ExportConfig:
     normalises_waveform: bool = False
     is_complete: bool = False
     """Whether its runtime reads no generation config besides."""
+    unread: tuple[str, ...] = ()
+    """The keys that its runtime uses and we do not."""
     takes_raw_audio: bool = False
     """Whether its graph normalises the samples itself."""
     samples_per_frame: int | None = None

@@ -38,6 +38,8 @@ def compare_configs(profile: CandidateProfile, family: Family, reference: Family
         profile.differences["features"] = Problem(code="tokenizer-differs", message=split)
     if is_checkpoint and (problem := _lost_files(family, reference)):
         profile.differences["text"] = Problem(code="tokenizer-differs", message=f"{problem}\n{_REMEDY}")
+    if unread := family.own.export_config.unread:
+        profile.not_checked.append(f"These keys of its config.json were not compared: {', '.join(unread)}.")
     borrowed = {
         "preprocessor config": family.takes == "audio"
         and not (own.extractor or family.own.export_config.takes_raw_audio),

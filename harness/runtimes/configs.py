@@ -35,6 +35,7 @@ _ONNX_ASR_RULES = {
     "suppress_token_ids": "suppress_tokens",
     "max_sequence_length": "max_new_tokens",
 }
+_UNREAD = ("language_prompt_ids", "language_suffix_ids", "text_start_token_id", "tokenizer_type", "preprocessor")
 _SHERPA_RULES = {"sot": "decoder_start_token_id", "eot": "eos_token_id", "no_timestamps": "no_timestamps_token_id"}
 
 
@@ -64,6 +65,7 @@ def _onnx_asr(config: dict[str, Any], file: Path) -> ExportConfig:
         prompt_ids=(config["prompt_prefix_ids"], config["prompt_suffix_ids"]),
         normalises_waveform=bool(config.get("normalize_waveform")),
         is_complete=True,
+        unread=tuple(key for key in _UNREAD if config.get(key)),
     )
 
 
