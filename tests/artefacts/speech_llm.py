@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import onnx
 import torch
 from transformers import AutoProcessor
@@ -93,3 +94,29 @@ def transformers_js_layout(ours, folder, takes_positions):
     mask = in_front(_MASK_TO_BIAS.format(positions_output=output, positions=nodes))
     edit_graph(ours / "decoder.onnx", mask, to=graphs / "decoder_model_merged.onnx")
     return folder
+
+
+_MASK_AS_A_LENGTH = """
+g (int64[batch, total] attention_mask) => (int64 ones_first) {
+    unit = Constant <value_int = 1> ()
+    along = Constant <value_ints = [1]> ()
+    length = ReduceSum (attention_mask, along)
+    all_ones = Max (attention_mask, unit)
+    places = CumSum (all_ones, unit)
+    within = LessOrEqual (places, length)
+    ones_first = Cast <to = 7> (within)
+}"""
+
+
+def as_with_group_query_attention(model):
+    """Reads the mask as that operator does, as a length. The operator is there too, on made-up inputs."""
+    rename(attention_mask="ones_first")(model)
+    in_front(_MASK_AS_A_LENGTH)(model)
+    made_up = {"q": np.ones((1, 1, 8), "f"), "past": np.zeros(1, "i"), "all": np.ones(1, "i")}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in made_up.items())
+    inputs, outputs = ["q", "q", "q", "", "", "past", "all"], ["attended", "keys_after", "values_after"]
+    heads = {"num_heads": 1, "kv_num_heads": 1}
+    model.graph.node.append(
+        onnx.helper.make_node("GroupQueryAttention", inputs, outputs, domain="com.microsoft", **heads)
+    )
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))

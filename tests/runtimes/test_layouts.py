@@ -188,7 +188,10 @@ def test_speech_llm_layouts(tmp_path, exported):
         js=speech_llm.transformers_js_layout(ours, tmp_path / "js", takes_positions=True),
         js_bare=speech_llm.transformers_js_layout(ours, tmp_path / "js_bare", takes_positions=False),
     )
+    grouped = speech_llm.as_with_group_query_attention
+    extra |= folders(grouped=changed(tmp_path / "js", tmp_path / "grouped", "onnx/decoder_model_merged.onnx", grouped))
     outcome = gate(tmp_path, MODELS / "granite-mini", ["en_6"], extra, probes=True)
+    assert outcome.suite.pipelines["grouped"].cases["probe:batch"].status == "not applicable"
     assert verdicts(outcome) == dict.fromkeys(extra, "pass") | {"symmetric": "encoder"}
 
     faults = {name: shutil.copytree(asr, tmp_path / name) for name in ("prompt", "rules", "text")}
