@@ -1,6 +1,6 @@
 """Whisper's long form: each setting on real recordings, and the cost of an hour.
 
-usage: python -m benchmarks.long_form settings CLIPS [--model NAME] [--most N]
+usage: python -m benchmarks.long_form settings CLIPS [--model NAME] [--most N] [--only SETTING]
        python -m benchmarks.long_form hour CLIPS
 """
 
@@ -49,13 +49,15 @@ def optimum(model: str) -> Path:
     return optimum_export(model, "automatic-speech-recognition-with-past")
 
 
-def settings(folder: Path, rows: list[Row], model: str, most: int | None) -> None:
+def settings(folder: Path, rows: list[Row], model: str, most: int | None, only: str) -> None:
     """Our export and Optimum's. With no setting, a plain `generate()` also runs as a whole runtime."""
     rows = [row for row in rows if len(samples_of(row)) > 30 * RATE]
     together = {key: value for setting in SETTINGS.values() for key, value in setting.items()}
     (folder / "stock.py").write_text(STOCK.format(model=model))
     print(header("Setting", "Clips", "Windows", "Verdict", "Largest error", "Seconds"))
     for name, generate in {"none": {}, **SETTINGS, "all together": together}.items():
+        if only not in name:
+            continue
         clips = write_rows(folder / "clips.jsonl", rows[:most] if generate else rows)
         extra = {"optimum": {"onnx": optimum(model)}} | ({} if generate else {"stock": {"python": "stock:hear"}})
         write_suite(folder, model=model, clips=clips, generate=generate, pipelines=["onnx", *extra], extra=extra)
@@ -94,12 +96,13 @@ def main() -> None:
     parser.add_argument("clips", type=Path, help="a JSONL manifest of speech, with some clips over 30 s")
     parser.add_argument("--model", default="openai/whisper-tiny")
     parser.add_argument("--most", type=int, help="run each setting on only so many of the long clips")
+    parser.add_argument("--only", default="", help="run the settings whose names hold this")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.part == "hour":
             hour(Path(scratch), read_rows(arguments.clips), arguments.model)
         else:
-            settings(Path(scratch), read_rows(arguments.clips), arguments.model, arguments.most)
+            settings(Path(scratch), read_rows(arguments.clips), arguments.model, arguments.most, arguments.only)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ _TOKENS = re.compile(r"(shared|embed_tokens|lm_head|proj_out)\.weight$")
 _MOST_STEPS = 1.5 / 12**0.5
 _MOST_STEPS_IN_A_ROW = 3
 _MOST_OF_THE_SIZE = 2e-3
+_UNADAPTED = "the base model's"
 
 
 @dataclass(frozen=True)
@@ -58,19 +59,22 @@ def compare_matrices(
     with_tables = not unpack_tables(sketches)
     for matrix in runtime.matrices(with_tables):
         by_width[matrix.rows.shape[1]].append(_Block(sketch_of(torch.from_numpy(matrix.rows)), matrix.steps))
-    wrong: dict[Stage, list[str]] = {}
+    causes: dict[str, str | None] = {}
     for name, expected, width in _trained(sketches, with_tables):
         blocks = (block for whole in by_width[width] for block in _blocks(whole, expected.shape[1]))
         nearest = min(blocks, key=lambda block: block.distance(expected), default=None)
         if not (nearest and nearest.equals(expected, precision)):
-            stage: Stage = "encoder" if "encoder" in name.split(".") else "prefill"
-            why = nearest and _cause(nearest, expected, sketches.get(BASE + name), precision)
-            wrong.setdefault(stage, []).append(f"{name} ({why})" if why else name)
-    if wrong:
-        stage, listed = "encoder" if "encoder" in wrong else "prefill", [one for ones in wrong.values() for one in ones]
-        what = f"{len(listed)} of its matrices {'is' if len(listed) == 1 else 'are'} not the trained model's"
-        message = f"{what}\n{names(listed)}\nConvert it again from the trained model, with its adapter merged."
-        profile.differences[stage] = Problem(code="weights-differ", message=message)
+            causes[name] = nearest and _cause(nearest, expected, sketches.get(BASE + name), precision)
+    if not causes:
+        return
+    some = f"{len(causes)} of its matrices {'is' if len(causes) == 1 else 'are'}"
+    if set(causes.values()) == {_UNADAPTED}:
+        lines = [f"the adapter is missing: {some} {_UNADAPTED}", names(list(causes))]
+    else:
+        lines = [f"{some} not the trained model's", names([f"{k} ({why})" if why else k for k, why in causes.items()])]
+    stage: Stage = "encoder" if any("encoder" in name.split(".") for name in causes) else "prefill"
+    message = "\n".join([*lines, "Convert it again from the trained model, with any adapter merged."])
+    profile.differences[stage] = Problem(code="weights-differ", message=message)
 
 
 def _trained(sketches: Tensors, with_tables: bool) -> Iterator[tuple[str, Array, int]]:
@@ -89,6 +93,6 @@ def _blocks(whole: _Block, rows: int) -> Iterator[_Block]:
 
 def _cause(block: _Block, expected: Array, base: Array | None, precision: Precision) -> str | None:
     if base is not None and base.shape == expected.shape and block.equals(base, precision):
-        return "the base model's"
+        return _UNADAPTED
     scale = block.scale(expected)
     return f"scaled by {scale:.4g}" if block.equals(expected * scale, precision) else None

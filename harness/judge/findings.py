@@ -24,12 +24,11 @@ class FindingsOf:
         self._differences = self._file_differences()
         self._adapter = None
         if strength and strength.is_wrong:
-            if weights := self._differences.get("weights"):
+            at = next((stage for stage, one in self._differences.items() if one.code == "weights-differ"), "weights")
+            if weights := self._differences.get(at):
                 said = f"\nBy its logits, {adapter_fault(strength)}" if strength.explains_the_error else ""
-                self._differences["weights"] = Problem(code=weights.code, message=weights.message + said)
+                self._differences[at] = Problem(code=weights.code, message=weights.message + said)
             elif not self._numeric_stages:
-                # This is also why its matrices differ, if they were compared.
-                self._differences = {key: one for key, one in self._differences.items() if one.code != "weights-differ"}
                 self._differences["weights"] = Problem(code="adapter-strength", message=adapter_fault(strength))
             elif strength.explains_the_error:
                 self._adapter = adapter_fault(strength)

@@ -135,7 +135,7 @@ class SuiteJudge:
         spoken = {
             case: trace.transcript
             for case, trace in self._native.items()
-            if any(window.text and window.stop == "eos" for window in trace.windows)
+            if trace.text and any(window.text and window.stop == "eos" for window in trace.windows)
         }
         untimed = [case for case in self._order if (transcript := spoken.get(case)) and not transcript.is_timed]
         if not self._observations.reference.gives_timestamps or 2 * len(untimed) <= len(spoken):

@@ -37,7 +37,7 @@ _PROPERTIES: dict[Precision, dict[str, str]] = {
 _COARSEST_FIRST = ("u4", "u8", "bf16", "f16", "f32")
 _LARGE_CONSTANT = 1024
 # Only cached steps read the rounded cache, so they are further from an uncached pass.
-_INTEGER_CACHE = 3
+_INTEGER_CACHE = 8
 # Workers share the cores, and OpenVINO would pin each of them to the first.
 _SHARING = {"ENABLE_CPU_PINNING": "NO"}
 

@@ -10,10 +10,14 @@ import transformers
 from benchmarks.faults.subjects import SUBTITLES
 from devkit.graphs import rename_tensors
 from devkit.projects import CLIPS, edited_json, write_long_clip, write_suite
+from harness.clips.case import Case
 from harness.families import open_family
 from harness.families.kinds import long_form
+from harness.judge.suite import SuiteFacts, SuiteJudge
+from harness.results import Golden, SuiteResult
 from harness.runtime import ExportedModel
-from harness.specs import Settings
+from harness.specs import Limits, Settings
+from harness.trace import Observations, PipelineTraces, ReferenceProfile, Trace, Transcript, Window
 from tests.artefacts.optimum import optimum_whisper
 from tests.artefacts.suites import WHISPER, gate, message, verdicts
 from tests.artefacts.surgery import copy_of, edit_graph
@@ -97,3 +101,16 @@ def test_features_made_in_parts_are_those_of_the_whole_clip(monkeypatch, samples
     extractor = transformers.AutoFeatureExtractor.from_pretrained(WHISPER)
     expected = extractor(audio, sampling_rate=16000, truncation=False, padding="longest")["input_features"]
     np.testing.assert_allclose(family.clip_features(audio)[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("text", "codes"), [("some words", ["timestamps-lost"]), ("", [])])
+def test_timestamps_are_lost_if_speech_ends_without_any_and_not_if_it_was_skipped(text, codes):
+    windows = [Window(text="some words", stop="eos"), Window(text="a loop", stop="length")]
+    trace = Trace(windows=windows, transcript=Transcript(text=text, segments=[], is_long=True, is_timed=False))
+    observations = Observations(
+        reference=ReferenceProfile(gives_timestamps=True), pipelines={"native": PipelineTraces(traces={"clip": trace})}
+    )
+    header = SuiteResult(golden=Golden(model={}, settings={}, normaliser="", cases={}))
+    cases = [Case("clip", "audio", "")]
+    facts = SuiteFacts("suite", cases, {"clip": ""}, Limits(), [], "basic", header, False, None, False, False)
+    assert [finding.code for finding in SuiteJudge(facts, observations).judge().findings] == codes

@@ -112,7 +112,7 @@ def test_whisper_with_an_adapter(tmp_path):
     }
     outcome = gate(tmp_path, WHISPER, ["en_7", "en_6"], extra, adapter=adapter, max_wer_increase=1.0)
     assert verdicts(outcome) == {
-        **{"right": "pass", "base": "weights", "mute": "features"},
+        **{"right": "pass", "base": "prefill", "mute": "features"},
         **{"right+faster-whisper": "pass", "mute+faster-whisper": "text"},
     }, outcome.output
     assert outcome.suite.pipelines["right"].adapter_strength == 1

@@ -61,7 +61,7 @@ def ct2_adapter_lost_behind_int8(bench: Bench) -> None:
     _converted(bench, strength=0, int8=True)
 
 
-@in_ctranslate2(WHISPER, "weights", says="the adapter is missing")
+@in_ctranslate2(WHISPER, "prefill", says="the adapter is missing")
 def ct2_mild_adapter_lost_behind_int8(bench: Bench) -> None:
     _converted(bench, int8=True)
     adapter = write_mild_adapter(bench.folder / "adapter")
