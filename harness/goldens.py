@@ -19,7 +19,7 @@ from harness.results import Finding, Golden, Results, SuiteResult
 from harness.suite.config import Config, Suite
 from harness.suite.inventory import input_digests
 from harness.suite.outline import cases_of
-from harness.wording import names
+from harness.wording import count, names
 
 FORMAT = 1
 # JSON escapes the line breaks in strings, so this matches only lists of numbers.
@@ -134,7 +134,7 @@ def _record(file: Path, golden: Golden) -> list[str]:
     if old and old.cases == golden.cases and not suite_changes(old, golden):
         return [f"{file.name} is up to date"]
     write_atomically(file, golden_text(golden).encode())
-    lines = [f"recorded {len(golden.cases)} cases in {file.parent.name}/{file.name}"]
+    lines = [f"recorded {count(len(golden.cases), 'case')} in {file.parent.name}/{file.name}"]
     if not old:
         return lines
     changes = [f"changed: {name}" for name in suite_changes(old, golden)]

@@ -64,7 +64,7 @@ def compare_matrices(
         blocks = (block for whole in by_width[width] for block in _blocks(whole, expected.shape[1]))
         nearest = min(blocks, key=lambda block: block.distance(expected), default=None)
         if not (nearest and nearest.equals(expected, precision)):
-            causes[name] = nearest and _cause(nearest, expected, sketches.get(BASE + name), precision)
+            causes[name] = _cause(nearest, expected, sketches.get(BASE + name), precision) if nearest else None
     if not causes:
         return
     some = f"{len(causes)} of its matrices {'is' if len(causes) == 1 else 'are'}"

@@ -120,7 +120,8 @@ class Budgeted(LogitsCriterion):
             advice="Quantise fewer layers, or with smaller blocks. `max_kl` sets a budget of your own.",
             is_numeric=True,
         )
-        return faults | dict.fromkeys([worst, *(case for case, f in faults.items() if f.stage != "prompt")], over)
+        far = [case for case, trace in self.clips.items() if mean_kl([trace]) > budget_of(self.limits).worst_kl]
+        return faults | dict.fromkeys([worst, *far, *(case for case, f in faults.items() if f.stage != "prompt")], over)
 
     def language_fault(self, case: str, flip: LanguageFlip, where: str) -> Fault | None:
         if flip.kl <= (budget := budget_of(self.limits).worst_kl):

@@ -24,7 +24,7 @@ class FindingsOf:
         self._differences = self._file_differences()
         self._adapter = None
         if strength and strength.is_wrong:
-            at = next((stage for stage, one in self._differences.items() if one.code == "weights-differ"), "weights")
+            at = self._stage_of_weights()
             if weights := self._differences.get(at):
                 said = f"\nBy its logits, {adapter_fault(strength)}" if strength.explains_the_error else ""
                 self._differences[at] = Problem(code=weights.code, message=weights.message + said)
@@ -58,13 +58,18 @@ class FindingsOf:
             )
         return differences
 
+    def _stage_of_weights(self) -> Stage:
+        """A checkpoint's have a stage of their own. Another runtime's count towards the stage that uses them."""
+        for stage, difference in self._differences.items():
+            if difference.code == "weights-differ":
+                return stage
+        return "weights"
+
     def _root(self, fault: Fault) -> Stage:
         if fault.stage == "features" or not fault.is_numeric:
             is_vocabulary = "text" in self._differences and self._observations.reference.takes_text
             return "text" if fault.stage == "features" and is_vocabulary else fault.stage
-        if "weights" in self._differences:
-            return "weights"
-        if stage := next((stage for stage, one in self._differences.items() if one.code == "weights-differ"), None):
+        if (stage := self._stage_of_weights()) in self._differences:
             return stage
         # A fault in the decoder need not show at the first step of every case.
         return "prefill" if fault.stage == "step" and "prefill" in self._numeric_stages else fault.stage

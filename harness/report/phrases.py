@@ -108,7 +108,7 @@ def pipeline_row(name: str, pipeline: PipelineResult, suite: SuiteResult) -> lis
         name,
         "pass" if pipeline.verdict == "pass" else pipeline.verdict.upper(),
         cases_passed(pipeline, suite),
-        magnitude(pipeline.error),
+        f"KL {magnitude(kl)}" if (kl := pipeline.measures.get("mean KL")) is not None else magnitude(pipeline.error),
         headroom(pipeline.headroom),
         percent(pipeline.wer),
         time_spent(pipeline),

@@ -11,10 +11,13 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from harness.errors import CannotCheckError
 from harness.results import NATIVE, Normaliser
-from harness.specs import Client, GraphRole, Precision
+from harness.specs import LONG_FORM_SETTINGS, Client, GraphRole, Precision
 from harness.wording import nearest
 
 _KL_NEEDS_PRECISION = "`max_kl` is a budget for reduced precision. Declare one with `precision`"
+_BELONGS_IN = {"compute_type": "runtime_options"} | dict.fromkeys(
+    (*LONG_FORM_SETTINGS, "num_beams", "max_new_tokens", "task"), "generate"
+)
 CONFIG_NAME = "equivalence.toml"
 BUILT_IN_PIPELINES = (NATIVE, "merged", "manual", "onnx")
 _BUILT_IN_RUNTIMES = ("checkpoint", "clients", "configs", "external", "graphs", "offers", "rewrite")
@@ -227,6 +230,8 @@ def _validate(table: Mapping[str, object], origin: str) -> dict[str, Suite]:
                 owners: dict[int, type[_Table]] = {1: _File, 3: Suite}
                 owner = owners.get(len(place), Extra)
                 message = f"unknown key{nearest(place[-1], [*owner.model_fields, *FOLDER_RUNTIMES])}"
+                if place[-1] in _BELONGS_IN:
+                    message = f"unknown key; it belongs in `{_BELONGS_IN[place[-1]]}`"
                 if owner is Suite and isinstance(problem["input"], dict) and "model" in problem["input"]:
                     message += f'; a name with a dot needs quotes: [suites."{place[1]}.{place[2]}"]'
             elif problem["type"] == "missing":

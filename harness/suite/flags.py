@@ -26,7 +26,7 @@ SUITE_KEYS = {
     "generate": "generation settings: 'num_beams = 4, max_new_tokens = 64'",
     "tolerance": "largest logit error, in place of the measured one",
     "allow_ties": "accept flips between tokens closer than the noise",
-    "max_wer_increase": "over native's WER, at reduced precision; 0.01 is one point",
+    "max_wer_increase": "over native's WER, at reduced precision or through a client; 0.01 is one point",
     "max_kl": "your own budget of mean KL divergence, at reduced precision",
     "client": "also run it through faster-whisper, onnx-asr, sherpa-onnx or openvino-genai",
     "runtime_options": "for the runtime, as they are: 'compute_type = \"int8\"'",

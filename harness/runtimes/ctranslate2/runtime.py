@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 import ctranslate2
 
@@ -12,6 +12,7 @@ from harness.decoding.strategies import Autoregressive
 from harness.errors import CannotCheckError
 from harness.families.kinds.family import Family
 from harness.model_files import OwnFiles
+from harness.results import Stage
 from harness.runtimes.ctranslate2.files import Folder
 from harness.runtimes.ctranslate2.sessions import TextSession, WhisperSession, searches_otherwise
 from harness.runtimes.offers import Host, Matrix, Reading, Session
@@ -27,6 +28,7 @@ _COMPUTE_TYPES: dict[Precision, str] = {
     "int8": "int8",
     "int4": "default",
 }
+_DECLARED_AS: dict[str, Precision] = {"float16": "fp16", "bfloat16": "bf16", "int16": "int8", "int8": "int8"}
 _COARSEST_FIRST = ("int8", "int16", "bfloat16", "float16", "float32")
 _USUAL_MEL_BINS = 80
 _NEARLY_ZERO = 1e-6
@@ -86,10 +88,7 @@ class CTranslate2:
         profile.options = {key: str(value) for key, value in options_of(self._spec).items()}
         profile.options["compute_type"] = self._model.compute_type
         profile.has_other_search = searches_otherwise(family.decoding.rules, folder.is_whisper)
-        profile.not_checked += self._other_precisions()
-        if folder.weights.dtype != "float32" and not self._spec.limits.is_reduced:
-            hint = f"model.bin holds {folder.weights.dtype} weights. If that is meant, declare it with `precision`."
-            profile.hints |= {"encoder": [hint], "prefill": [hint]}
+        self._explain_rounding(profile)
         if self._lost_its_start:
             profile.embed_differs = True
             profile.hints["embed"] = [
@@ -98,6 +97,25 @@ class CTranslate2:
             ]
         if folder.is_whisper:
             self._describe_whisper(profile)
+
+    def _explain_rounding(self, profile: CandidateProfile) -> None:
+        """Weights that are coarser than declared all differ for that one cause."""
+        stored, declared = self._folder.weights.dtype, self._spec.limits.precision
+        rounded = [
+            stage for stage, one in profile.differences.items() if one.code in ("weights-differ", "table-differs")
+        ]
+        needed = _DECLARED_AS.get(stored, declared)
+        if rounded and get_args(Precision).index(needed) > get_args(Precision).index(declared):
+            message = (
+                f"model.bin holds {stored} weights, and the suite declares {declared}\n"
+                f'Set precision = "{needed}", or convert it again with --quantization {_COMPUTE_TYPES[declared]}.'
+            )
+            profile.differences = {stage: one for stage, one in profile.differences.items() if stage not in rounded}
+            profile.differences[min(rounded, key=get_args(Stage).index)] = Problem(
+                code="weights-differ", message=message
+            )
+        else:
+            profile.not_checked += self._other_precisions()
 
     def _other_precisions(self) -> Iterator[str]:
         used, stored = self._model.compute_type, self._folder.weights.dtype
