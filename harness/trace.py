@@ -230,6 +230,8 @@ class CandidateProfile(Record):
     """Of its runtime: those under which it ran."""
     has_other_search: bool = False
     """Whether its own search may rightly choose other tokens than `generate()` does, under these settings."""
+    hears_one_window: bool = False
+    """Whether a client drops the rest of a longer clip."""
     front_end: str = ""
     """How a client's features differ from the reference's, as a sentence without its full stop."""
     crash: Crash | None = None

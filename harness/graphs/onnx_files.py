@@ -112,22 +112,22 @@ def session_options(given: Mapping[str, Any]) -> Any:
 
 
 class OrtGraph:
-    def __init__(self, file: GraphFile, spec: GraphsSpec, threads: int) -> None:
-        self._path, self._spec, self._threads = file.path, spec, threads
+    def __init__(
+        self, file: GraphFile, providers: Sequence[str], threads: int, options: Mapping[str, Any] | None = None
+    ) -> None:
+        self._path, self._providers, self._threads, self._options = file.path, providers, threads, options or {}
         self.input_names = list(file.inputs)
         self.output_names = list(file.outputs)
 
     @cached_property
     def _session(self) -> Any:
-        return open_session(
-            self._path, self._spec.providers, self._threads, session_options(self._spec.runtime_options)
-        )
+        return open_session(self._path, self._providers, self._threads, session_options(self._options))
 
     def run(self, feed: Tensors) -> Tensors:
         return dict(zip(self.output_names, self._session.run(self.output_names, feed), strict=True))
 
 
 def open_onnx(file: GraphFile, spec: GraphsSpec, threads: int, label: str) -> BoundGraph:
-    graph = BoundGraph(OrtGraph(file, spec, threads), label, file.inputs)
+    graph = BoundGraph(OrtGraph(file, spec.providers, threads, spec.runtime_options), label, file.inputs)
     graph.pads_on_the_left = file.pads_on_the_left
     return graph

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from harness.clips.case import is_probe
 from harness.judge.criterion import Criterion, Fault
+from harness.judge.normalise import normalise, units
 from harness.judge.wer import Scorer, total
 from harness.results import WordErrors
 from harness.specs import CandidateSpec
@@ -16,13 +17,13 @@ from harness.wording import count, names
 _SPARE_WORDS = 2
 
 
-def _wrong_length(errors: WordErrors) -> str | None:
+def _wrong_length(errors: WordErrors, may_lack: int = 0) -> str | None:
     words = errors.words - errors.deletions + errors.insertions
     if errors.words and not words:
         return "it gives no text where native does"
     if words > 2 * errors.words + _SPARE_WORDS:
         return f"it loops or runs on: {words} words where native has {errors.words}"
-    if words < errors.words / 2 - _SPARE_WORDS:
+    if words < (errors.words - may_lack) / 2 - _SPARE_WORDS:
         return f"it stops early: {words} words where native has {errors.words}"
     return None
 
@@ -104,13 +105,22 @@ class ClientText(SimilarText):
     def fault(self, case: str) -> Fault | None:
         if is_probe(case):
             return None
+        native, changes = self.native[case], super()._changes_in(case)
+        is_long = native.transcript and native.transcript.is_long
+        if self.run.profile.hears_one_window and is_long and changes.deletions - changes.insertions > _SPARE_WORDS:
+            advice = "Cut long recordings before you give them to it, and gate such clips."
+            return Fault("derailed", "text", "it hears only the first 30 s of a clip", advice=advice)
         # Going silent or looping fails even where the client's features explain it. Other words then do not.
-        # Where `native` itself loops, a client that stops sooner is no worse.
-        has_looped = "length" in self.native[case].stop and self.run.traces[case].text
-        problem = not has_looped and (
-            _wrong_length(super()._changes_in(case)) or (case in self._changes and _derailed(self._changes[case]))
-        )
+        problem = _wrong_length(changes, self._looped_words(case))
+        if case in self._changes and not (problem or self._looped_words(case)):
+            problem = _derailed(self._changes[case])
         return Fault("derailed", "text", problem, self._why([case])) if problem else None
+
+    def _looped_words(self, case: str) -> int:
+        """Those of `native`'s windows that ran to the length limit. A client that stops sooner there is no worse."""
+        return sum(
+            len(units(normalise(window.text))) for window in self.native[case].windows if window.stop == "length"
+        )
 
     def notes(self) -> list[str]:
         if not (cases := self.texts_to_explain()):

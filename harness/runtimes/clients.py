@@ -172,6 +172,10 @@ class _OnnxClient(_Client):
     def settings(family: LongFormFamily, samples: Array) -> dict[str, object]:
         return {"suppress_tokens": [], "begin_suppress_tokens": [], "num_beams": 1, "return_timestamps": False}
 
+    def describe(self, profile: CandidateProfile) -> None:
+        super().describe(profile)
+        profile.hears_one_window = True
+
     @property
     def graphs(self) -> GraphsSpec:
         assert isinstance(self.spec.artefact, GraphsSpec)
@@ -179,7 +183,7 @@ class _OnnxClient(_Client):
 
 
 class OnnxAsr(_OnnxClient):
-    front_end = "hears only the first 30 s, and suppresses no token"
+    front_end = "suppresses no token"
     hint = "For Whisper it needs encoder_model, decoder_model_merged, vocab.json and added_tokens.json."
 
     def runs(self, family: Family) -> bool:
@@ -216,9 +220,7 @@ class OnnxAsr(_OnnxClient):
 
 
 class SherpaOnnx(_OnnxClient):
-    front_end = (
-        "hears only the first 30 s, pads with 1,000 frames of zeros, suppresses nothing and stops at 6 tokens a second"
-    )
+    front_end = "pads with 1,000 frames of zeros, suppresses nothing and stops at 6 tokens a second"
     hint = "It needs the graphs, metadata and tokens.txt that its own export script writes."
     _TAIL, _LEAST_TAIL = 1000, 50
 

@@ -43,12 +43,13 @@ class Reading:
 
 @dataclass(frozen=True)
 class Matrix:
-    """A layer's weights, or those of several layers one below the other, with a row for each output."""
+    """A weight as a runtime holds it, with a row for each output. A vector is one column."""
 
-    name: str
     rows: Array
     steps: Array | None
     """Of the quantiser, for each row. None if the weights are floats."""
+    lacks_last_row: bool = False
+    """Whether the runtime has no use for it."""
 
 
 class NotApplicableError(Exception):
@@ -187,8 +188,8 @@ class HoldsTables(Protocol):
 
 @runtime_checkable
 class HoldsMatrices(Protocol):
-    def matrices(self, with_tables: bool) -> Iterator[Matrix]:
-        """All its weights with two or more axes."""
+    def matrix(self, name: str, rows: int) -> Matrix | None:
+        """The weight that has this name in transformers' `state_dict()`, and so many rows. None if it is not found."""
 
 
 @runtime_checkable

@@ -1,5 +1,6 @@
 """OpenVINO's IR: optimum-intel's folders, and graphs converted from ONNX. The drivers are those of ONNX files."""
 
+import importlib.util
 import sys
 from collections.abc import Iterator
 from functools import cached_property
@@ -9,15 +10,17 @@ from typing import Any
 import numpy as np
 
 from harness.arrays import Array, Tensors
-from harness.errors import CannotCheckError, describe
+from harness.crashes import enter_stage
+from harness.errors import CandidateError, CannotCheckError, describe, require_resources
 from harness.files import relative
-from harness.graphs.discovery import assign_roles, graphs_in_use
+from harness.graphs.discovery import assign_roles, graphs_in_use, role_of
 from harness.graphs.protocol import PAST, BoundGraph
 from harness.runtimes.graphs.runtime import Graphs
 from harness.runtimes.offers import Host, Reading, UnreadableError
 from harness.specs import CandidateSpec, GraphFile, GraphsSpec, Precision, TensorSpec
-from harness.trace import CandidateProfile
+from harness.trace import CandidateProfile, Problem
 from harness.weights.sketches import Table, TableSketch, projected
+from harness.wording import names
 
 # Otherwise importing OpenVINO reports to its maker's analytics.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
@@ -48,6 +51,11 @@ def properties_of(spec: CandidateSpec, threads: int) -> dict[str, Any]:
     )
 
 
+def _cause(error: Exception) -> str:
+    """The lines before it are places in OpenVINO's source."""
+    return str(error).strip().splitlines()[-1]
+
+
 def _name(port: Any) -> str:
     """A tensor may have several. The drivers know those that exporters give."""
     usual = [
@@ -68,8 +76,9 @@ class _Ir:
         try:
             self.model = core.read_model(file)
         except RuntimeError as error:
-            why = str(error).strip().splitlines()[-1]
-            raise CannotCheckError(f"{file}: is no IR, or its .bin file is missing or cut short ({why})") from None
+            raise CannotCheckError(
+                f"{file}: is no IR, or its .bin file is missing or cut short ({_cause(error)})"
+            ) from None
         self._core, self._properties = core, properties
         self.input_names = [_name(port) for port in self.model.inputs]
         self.output_names = [_name(port) for port in self.model.outputs]
@@ -129,16 +138,26 @@ class OpenVino(Graphs):
             (trial := ov.Core()).get_versions(DEVICE)
             trial.set_property(DEVICE, spec.runtime_options)
         except (RuntimeError, TypeError) as error:
-            why = str(error).strip().splitlines()[-1]
-            raise CannotCheckError(f"runtime_options: OpenVINO refuses {spec.runtime_options}: {why}") from None
+            raise CannotCheckError(
+                f"runtime_options: OpenVINO refuses {spec.runtime_options}: {_cause(error)}"
+            ) from None
         paths = [
             file for file in sorted(spec.folder.glob("*.xml")) if "tokenizer" not in file.name and file.name[0] != "."
         ]
         self._files = {path: _Ir(self._core, path, properties_of(spec, host.threads)) for path in paths}
         files = tuple(graphs_in_use([ir.file for ir in self._files.values()]))
         super().__init__(GraphsSpec(name=spec.name, limits=spec.limits, graph_files=files), host)
+        self._reference = host.reference_family
+        _ = self._graphs
 
     def _open(self, file: GraphFile, label: str) -> BoundGraph:
+        try:
+            _ = self._files[file.path].compiled
+        except RuntimeError as error:
+            require_resources(error)
+            enter_stage("encoder" if role_of(file.inputs, file.outputs, label) == "encoder" else "prefill")
+            advice = "\nConvert the split decoders in place of the merged one." * ("use_cache_branch" in file.inputs)
+            raise CandidateError(f"OpenVINO cannot compile {label}: {_cause(error)}{advice}") from None
         return BoundGraph(self._files[file.path], label, file.inputs)
 
     @property
@@ -181,8 +200,8 @@ class OpenVino(Graphs):
             profile.not_checked.append(
                 f"It computed in f32: the weights were checked, and not {precision}'s arithmetic or range."
             )
-        others = (file for file in sorted(self._folder.rglob("*.xml")) if "tokenizer" not in file.name)
-        if left := [relative(file, self._folder) for file in others if file not in {ir.file.path for ir in run}]:
+        checked = {ir.file.path for ir in run} | self._compare_detokenizer(profile)
+        if left := [relative(file, self._folder) for file in sorted(set(self._folder.rglob("*.xml")) - checked)]:
             profile.not_checked.append(f"These graphs were not run: {', '.join(left)}.")
         if not self._spec.limits.is_reduced and (
             held := sorted({kind for ir in run for kind in ir.weight_types()} - {"f32"})
@@ -191,6 +210,32 @@ class OpenVino(Graphs):
             hint += " ovc writes f16 unless it is given --compress_to_fp16=False." if "f16" in held else ""
             for stage in ("encoder", "embed", "prefill"):
                 profile.hints.setdefault(stage, []).append(hint)
+
+    def _compare_detokenizer(self, profile: CandidateProfile) -> set[Path]:
+        """Token by token. Gives its file if it could be run, which takes openvino-tokenizers."""
+        file = self._folder / "openvino_detokenizer.xml"
+        if not (file.exists() and importlib.util.find_spec("openvino_tokenizers")):
+            return set()
+        import openvino_tokenizers  # noqa: F401 (It adds its operators to every new core.)
+
+        enter_stage("text")
+        tokenizer = self._reference.tokenizer
+        ids = sorted(set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids))
+        # Markers never reach the text, and each library shows a part of a letter in its own way.
+        texts = zip(ids, tokenizer.batch_decode([[number] for number in ids], skip_special_tokens=True), strict=True)
+        expected = {
+            number: text.strip() for number, text in texts if text.strip() and "\ufffd" not in text and "<|" not in text
+        }
+        found = ov.Core().compile_model(file, DEVICE)(np.array(list(expected))[:, None])[0].tolist()
+        wrong = [
+            f"id {number} is {own.strip()!r}, not {text!r}"
+            for (number, text), own in zip(expected.items(), found, strict=True)
+            if own.strip() != text and text.isprintable()
+        ]
+        if wrong:
+            message = f"{file.name} differs from the reference's vocabulary in {len(wrong):,} entries\n{names(wrong)}"
+            profile.differences["text"] = Problem(code="tokenizer-differs", message=f"{message}\nExport it again.")
+        return {file}
 
 
 RUNTIME = OpenVino

@@ -26,6 +26,9 @@ Table = tuple[Side, Kind]
 
 def sketch_of(tensor: torch.Tensor) -> Array:
     """For each row, a fixed projection and the root mean square."""
+    if tensor.shape[:1] == (1,) and tensor.ndim == 2:
+        # A bias that is stored as one row.
+        tensor = tensor[0]
     rows = tensor.reshape(len(tensor) if tensor.ndim else 1, -1)
     width = rows.shape[1]
     signs = torch.tensor(np.random.default_rng(width).choice([-1.0, 1.0], width), dtype=rows.dtype, device=rows.device)

@@ -7,6 +7,7 @@ import sys
 
 import peft
 import pytest
+import transformers
 
 from benchmarks.faults import edits
 from benchmarks.faults.making import write_mild_adapter
@@ -33,6 +34,11 @@ def scaled(layer, factor, rows=slice(None)):
     return lambda model: model.get_submodule(layer).weight[rows].mul_(factor)
 
 
+def swap_query_and_key(model):
+    attention = model.model.decoder.layers[0].self_attn
+    attention.q_proj, attention.k_proj = attention.k_proj, attention.q_proj
+
+
 def test_marian_under_its_own_beam_search(tmp_path, marian):
     def converted(name, *how, **keys):
         return {"ctranslate2": to_ctranslate2(marian, tmp_path / name, *how), **keys}
@@ -46,6 +52,9 @@ def test_marian_under_its_own_beam_search(tmp_path, marian):
         "hidden": converted("hidden", "int8", scaled("model.decoder.layers.0.fc1", 1.005), **INT8),
         "row": converted("row", "int8", scaled("model.decoder.layers.0.fc1", 0, 3), **INT8),
         "table": converted("table", "int8", scaled("model.shared", 0, 200), **INT8),
+        "swapped": converted("swapped", "int8", swap_query_and_key, **INT8),
+        "norm": converted("norm", "int8", scaled("model.encoder.layers.0.final_layer_norm", 1.03), **INT8),
+        "bias": converted("bias", "int8", lambda model: model.final_logits_bias[0, 11].sub_(10), **INT8),
         "twice": converted("twice"),
         "floats": {"ctranslate2": "int8", "runtime_options": {"compute_type": "float32"}, **INT8},
         "strict": {"ctranslate2": "int8", "max_kl": 1e-12, **INT8},
@@ -55,6 +64,7 @@ def test_marian_under_its_own_beam_search(tmp_path, marian):
     assert verdicts(outcome) == dict.fromkeys(("right", "int8", "half", "floats"), "pass") | {
         **{"undeclared": "encoder", "encoder": "encoder", "hidden": "prefill", "row": "prefill"},
         **{"table": "embed", "twice": "prefill", "strict": "prefill"},
+        **{"swapped": "prefill", "norm": "encoder", "bias": "prefill"},
     }, outcome.output
     assert "holds int8 weights" in message(outcome, "undeclared") and "over max_kl" in message(outcome, "strict")
     assert "decoder.layers.0.fc1.weight (scaled by 1.005)" in message(outcome, "hidden")
@@ -76,18 +86,31 @@ def test_bart(tmp_path):
     del flags["adapter"]
     # The converter reads this, and published configs have it.
     update_json(flags["model"] / "config.json", normalize_before=False)
+    update_json(flags["model"] / "tokenizer_config.json", bos_token="</s>")
     outcome = check(tmp_path, ctranslate2=to_ctranslate2(flags["model"], tmp_path / "ct2"), **flags)
-    assert outcome.status == 0, outcome.output
+    assert outcome.status == 0 and "not found" not in outcome.output, outcome.output
 
 
-def test_nllb_is_told_its_languages_and_its_unread_embeddings_are_compared(tmp_path):
+def test_every_weight_of_a_gated_t5_is_found(tmp_path):
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0}
+    config = transformers.T5Config(feed_forward_proj="gated-gelu", **sizes)
+    transformers.set_seed(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
+    for part in (transformers.T5ForConditionalGeneration(config), tokenizer):
+        part.save_pretrained(model := tmp_path / "model")
+    flags = {"model": model, "clips": write_clips(tmp_path, "es_1"), "generate": "max_new_tokens = 4"}
+    outcome = check(tmp_path, "--no-probes", ctranslate2=to_ctranslate2(model, tmp_path / "ct2"), **flags)
+    assert outcome.status == 0 and "not found" not in outcome.output, outcome.output
+
+
+def test_nllb_is_told_its_languages_and_its_embeddings_are_compared(tmp_path):
     translator(model := tmp_path / "model", "Nllb")
     clips = write_rows(tmp_path / "t.jsonl", [{"source_text": "el gato.", "source_lang": "es", "target_lang": "fr"}])
     changes = {"right": None, "wrong": scaled("model.shared", 0, 500)}
     extra = {name: {"ctranslate2": to_ctranslate2(model, tmp_path / name, None, one)} for name, one in changes.items()}
     outcome = gate(tmp_path, model, clips, extra, probes=True)
     assert verdicts(outcome) == {"right": "pass", "wrong": "encoder"}, outcome.output
-    assert "model.shared.weight" in message(outcome, "wrong")
+    assert "embed_tokens.weight" in message(outcome, "wrong")
 
 
 def test_whisper_with_an_adapter(tmp_path):
@@ -115,7 +138,7 @@ def test_whisper_with_an_adapter(tmp_path):
         **{"right": "pass", "base": "prefill", "mute": "features"},
         **{"right+faster-whisper": "pass", "mute+faster-whisper": "text"},
     }, outcome.output
-    assert outcome.suite.pipelines["right"].adapter_strength == 1
+    assert outcome.suite.pipelines["right"].adapter_strength == 1 and outcome.suite.pipelines["right"].not_checked == []
     assert "the adapter is missing" in message(outcome, "base")
     assert "suppress_tokens lacks 359" in message(outcome, "mute") and "lang_ids lacks 50357" in message(
         outcome, "mute"

@@ -20,6 +20,8 @@ def test_a_stateful_whisper_under_beam_search(tmp_path):
     change_constant(
         shutil.copytree(right, tmp_path / "wrong") / "openvino_decoder_model.xml", "embed_tokens.weight", wipe
     )
+    vocabulary = tmp_path / "wrong" / "openvino_detokenizer.bin"
+    vocabulary.write_bytes(vocabulary.read_bytes().replace(b"kitchen", b"chicken"))
     extra = {
         "right": {"openvino": right, "client": "openvino-genai"},
         "wrong": {"openvino": "wrong"},
@@ -28,6 +30,7 @@ def test_a_stateful_whisper_under_beam_search(tmp_path):
     outcome = gate(tmp_path, WHISPER, ["en_2"], extra, generate={"num_beams": 2})
     expected = {"right": "pass", "wrong": "embed", "rounded": "step", "right+openvino-genai": "pass"}
     assert verdicts(outcome) == expected, outcome.output
+    assert "is 'chicken', not 'kitchen'" in message(outcome, "wrong")
     pipelines = outcome.suite.pipelines
     assert pipelines["right"].runtime_options == {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
     assert "default on this processor is lower" in pipelines["right"].not_checked[0]

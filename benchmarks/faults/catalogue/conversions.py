@@ -88,6 +88,11 @@ def ct2_encoder_matrix_half_a_percent_off_behind_int8(bench: Bench) -> None:
     _converted(bench, int8=True, edit=lambda model: model.encoder.layers[2].fc1.weight.mul_(1.005))
 
 
+@in_ctranslate2(TUNED, "prefill", says="layers.0.final_layer_norm.weight (scaled by 1.03)")
+def ct2_norm_three_percent_off_behind_int8(bench: Bench) -> None:
+    _converted(bench, int8=True, edit=lambda model: model.decoder.layers[0].final_layer_norm.weight.mul_(1.03))
+
+
 @in_ctranslate2(TUNED, "embed", says="100 of")
 def ct2_embeddings_wiped_behind_int8(bench: Bench) -> None:
     _converted(bench, int8=True, edit=lambda model: model.decoder.embed_tokens.weight[RARE_IDS].zero_())
@@ -98,7 +103,7 @@ def ct2_late_positions_wiped(bench: Bench) -> None:
     _converted(bench, edit=lambda model: model.decoder.embed_positions.weight[200:].zero_())
 
 
-@in_ctranslate2(TUNED, "encoder", says="holds int8")
+@in_ctranslate2(TUNED, "encoder", says='precision = "int8"')
 def ct2_int8_not_declared(bench: Bench) -> None:
     _converted(bench, int8=True)
     del bench.keys["precision"]

@@ -17,6 +17,7 @@ from harness.families.kinds.family import Family
 from harness.families.kinds.long_form import LongFormFamily
 from harness.files import read_json
 from harness.model_files import ExportConfig, ModelFiles, OwnFiles
+from harness.runtimes.ctranslate2.names import place_of
 from harness.runtimes.offers import Matrix, Reading, UnreadableError
 from harness.weights.sketches import Kind, Table, TableSketch, chunks, projected
 
@@ -104,16 +105,19 @@ class Weights:
                 (side, kind), "model.bin", rows[: len(sketch)], is_quantised=self.variables[name].dtype.kind == "i"
             )
 
-    def matrices(self, with_tables: bool) -> Iterator[Matrix]:
-        for name, values in self.variables.items():
-            if values.ndim > 1 and (with_tables or not name.endswith(sum(_VARIABLES.values(), ()))):
-                rows = values.reshape(len(values), -1).astype(np.float32)
-                scale = self.variables.get(f"{name}_scale")
-                steps = None if scale is None else np.broadcast_to(1 / scale.astype(np.float32), len(rows))
-                if steps is not None and values.dtype == np.int8:
-                    # A row of zeros is stored with steps of 1, which would excuse any error in it.
-                    steps = steps * rows.any(axis=1)
-                yield Matrix(name, rows if steps is None else rows * steps[:, None], steps)
+    def matrix(self, name: str, rows: int) -> Matrix | None:
+        variable, part = place_of(name) or ("", 0)
+        if variable not in self.variables:
+            # The converter leaves out a bias of zeros.
+            return Matrix(np.zeros((rows, 1), np.float32), None) if variable.endswith("/bias") else None
+        whole, scale = self.variables[variable], self.variables.get(f"{variable}_scale")
+        chosen = slice(part * rows, (part + 1) * rows)
+        values = whole.reshape(len(whole), -1)[chosen].astype(np.float32)
+        if scale is None:
+            return Matrix(values, None, lacks_last_row=name == "final_logits_bias" and self.starts_from_zeros)
+        steps = np.broadcast_to(1 / scale.astype(np.float32), len(whole))[chosen]
+        # In int8, a row of zeros is stored with steps of 1, which would excuse any error in it.
+        return Matrix(values * steps[:, None], steps * values.any(axis=1) if whole.dtype == np.int8 else steps)
 
     def _projections(self, name: str) -> Array:
         table, scale = self.variables[name], self.variables.get(f"{name}_scale", np.float32(1))

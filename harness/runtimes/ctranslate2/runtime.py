@@ -79,8 +79,8 @@ class CTranslate2:
             self._lost_its_start = bool(table.peaks[-1] > _NEARLY_ZERO)
         return self._folder.weights.tables(expected)
 
-    def matrices(self, with_tables: bool) -> Iterator[Matrix]:
-        return self._folder.weights.matrices(with_tables)
+    def matrix(self, name: str, rows: int) -> Matrix | None:
+        return self._folder.weights.matrix(name, rows)
 
     def describe(self, profile: CandidateProfile) -> None:
         family, folder = self._host.family, self._folder
@@ -89,6 +89,9 @@ class CTranslate2:
         profile.options["compute_type"] = self._model.compute_type
         profile.has_other_search = searches_otherwise(family.decoding.rules, folder.is_whisper)
         self._explain_rounding(profile)
+        if self._model.compute_type != "float32" and not self._spec.limits.is_reduced:
+            hint = f"It computes in {self._model.compute_type}. If that is meant, declare it with `precision`."
+            profile.hints |= {"encoder": [hint], "prefill": [hint]}
         if self._lost_its_start:
             profile.embed_differs = True
             profile.hints["embed"] = [
