@@ -85,7 +85,7 @@ def test_bart(tmp_path):
     flags = random_text_model(tmp_path, "bart")
     del flags["adapter"]
     # The converter reads this, and published configs have it.
-    update_json(flags["model"] / "config.json", normalize_before=False)
+    update_json(flags["model"] / "config.json", normalize_before=False, decoder_start_token_id=207)
     update_json(flags["model"] / "tokenizer_config.json", bos_token="</s>")
     outcome = check(tmp_path, ctranslate2=to_ctranslate2(flags["model"], tmp_path / "ct2"), **flags)
     assert outcome.status == 0 and "not found" not in outcome.output, outcome.output
