@@ -106,16 +106,28 @@ def _sherpa(graphs: Sequence[GraphFile], files: Mapping[str, Path], reference: F
         rules["decoder_start_token_id"] = start[0]
     if start[2:] and "task_to_id" in rules:
         rules["task_to_id"]["transcribe"] = start[2]
-    is_sherpa = any("mel" in graph.inputs for graph in graphs)
-    tables = {name: _sherpa_tokens(file) for name, file in files.items() if is_sherpa and name.endswith("tokens.txt")}
     is_its_moonshine = reference.config.model_type == "moonshine" and "tokens.txt" in files
+    is_sherpa = is_its_moonshine or any("mel" in graph.inputs for graph in graphs)
+    tables = {
+        name: _sherpa_tokens(file, reference)
+        for name, file in files.items()
+        if is_sherpa and name.endswith("tokens.txt")
+    }
     return ExportConfig(rules=rules, vocabularies=tables, masks_frames=is_its_moonshine)
 
 
-def _sherpa_tokens(file: Path) -> dict[int, str]:
-    letters = bytes_to_unicode()
+def _sherpa_tokens(file: Path, reference: Family) -> dict[int, str]:
+    """It holds each token's bytes, which are spelt here as the reference's tokenizer spells them."""
+    letters, known = bytes_to_unicode(), reference.tokenizer.get_vocab()
+
+    def spelt(raw: bytes, number: int) -> str:
+        if letters[ord(" ")] in known and "▁" not in known:
+            return "".join(letters[byte] for byte in raw)
+        as_byte = f"<0x{raw.hex().upper()}>"
+        return as_byte if known.get(as_byte) == number else raw.decode(errors="replace").replace(" ", "▁")
+
     try:
         rows = (line.rpartition(" ") for line in file.read_text(encoding="utf-8").splitlines() if line.strip())
-        return {int(i): "".join(letters[byte] for byte in base64.b64decode(token)) for token, _, i in rows}
+        return {int(i): spelt(base64.b64decode(token), int(i)) for token, _, i in rows}
     except ValueError as error:
         raise CannotCheckError(f"{file}: each line must be base64 bytes, a space and an id ({error})") from None

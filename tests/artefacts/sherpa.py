@@ -72,7 +72,8 @@ def sherpa_whisper(name, folder):
     inputs |= {cross: per_layer(config.max_source_positions) for cross in _CROSS} | {"offset": torch.tensor([0])}
     export("decoder", decode, inputs, ["logits", *(f"out_{cache}" for cache in _CACHES)])
     edit_graph(folder / "tiny-encoder.onnx", metadata(**_ids(model.generation_config), **_sizes(config)))
-    _write_tokens(AutoTokenizer.from_pretrained(name), folder / "tiny-tokens.txt")
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    write_tokens(tokenizer, tokenizer.eos_token_id, folder / "tiny-tokens.txt")
     return folder
 
 
@@ -110,8 +111,8 @@ def _ids(generation):
     }
 
 
-def _write_tokens(tokenizer, file):
+def write_tokens(tokenizer, count, file):
     byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
-    tokens = tokenizer.convert_ids_to_tokens(range(tokenizer.eos_token_id))
+    tokens = tokenizer.convert_ids_to_tokens(range(count))
     encoded = (base64.b64encode(bytes(map(byte_of.get, token))).decode() or "=" for token in tokens)
     file.write_text("".join(f"{token} {number}\n" for number, token in enumerate(encoded)))

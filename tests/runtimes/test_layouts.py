@@ -8,6 +8,7 @@ import onnx
 import pytest
 import soundfile
 from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
 
 from benchmarks.faults.edits import replace_text, scale
 from devkit.projects import CLIPS, MODELS, update_json, write_suite
@@ -17,7 +18,7 @@ from harness.graphs.onnx_files import session_options
 from tests.artefacts import speech_llm
 from tests.artefacts.hand_made import marian_one_graph, moonshine_two_graphs, onnx_asr_wav2vec2
 from tests.artefacts.optimum import optimum_export, optimum_whisper
-from tests.artefacts.sherpa import metadata, sherpa_whisper
+from tests.artefacts.sherpa import metadata, sherpa_whisper, write_tokens
 from tests.artefacts.suites import SPLIT, WHISPER, gate, message, verdicts
 from tests.artefacts.surgery import batch_of_one, copy_of, edit_graph, late_by_one, rename, retype
 from tests.gate import equiv
@@ -239,6 +240,21 @@ def test_sherpa_whisper(tmp_path):
     assert "it gives no text" in message(outcome, "fixed+sherpa-onnx")
     pipelines = outcome.suite.pipelines
     assert pipelines["right+sherpa-onnx"].cases["en_2"].text == pipelines["native"].cases["en_2"].text
+
+
+def test_sherpa_moonshine(tmp_path):
+    model = MODELS / "moonshine-mini"
+    export = optimum_export(model, "automatic-speech-recognition-with-past")
+    (right := tmp_path / "right").mkdir()
+    for name in ("encoder_model.onnx", "decoder_model_merged.onnx"):
+        shutil.copy(export / name, right)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    write_tokens(tokenizer, len(tokenizer), right / "tokens.txt")
+    replace_text(shutil.copytree(right, tmp_path / "tokens") / "tokens.txt", "IQ== 3\n", "Pw== 3\n")
+    extra = {"right": {"onnx": right, "client": "sherpa-onnx"}, "tokens": {"onnx": "tokens"}}
+    outcome = gate(tmp_path, model, ["en_6"], extra)
+    assert verdicts(outcome) == {"right": "pass", "tokens": "text", "right+sherpa-onnx": "pass"}, outcome.output
+    assert outcome.suite.pipelines["right+sherpa-onnx"].cases["en_6"].text == "ten of clubs"
 
 
 def test_onnx_asr_gives_wav2vec2_raw_audio_and_reads_vocab_txt(tmp_path):
