@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from harness.arrays import Array, Tensors
+from harness.compare.weights import scaled_delta
 from harness.results import Stage
 from harness.runtimes.offers import HoldsMatrices
 from harness.specs import Precision
@@ -63,6 +64,7 @@ def compare_matrices(
     # Where the architecture is one that we know, its tables are compared apart, row by row.
     has_tables = bool(unpack_tables(sketches))
     causes: dict[str, str | None] = {}
+    wrong: Tensors = {}
     unfound = []
     for name in (key.removeprefix(MERGED) for key in sketches if key.startswith(MERGED)):
         expected = sketches[MERGED + name]
@@ -74,18 +76,21 @@ def compare_matrices(
         found = _Found(sketch_of(torch.from_numpy(matrix.rows)), matrix.steps, precision)
         expected = expected[:, : len(matrix.rows)] if matrix.lacks_last_row else expected
         if not found.equals(expected):
-            causes[name] = found.cause(expected, sketches.get(BASE + name))
+            causes[name], wrong[name] = found.cause(expected, sketches.get(BASE + name)), found.sketch
     if unfound:
         profile.not_checked.append(f"These weights were not found in it, and so not compared: {names(unfound)}.")
     if causes:
         stage: Stage = "encoder" if any("encoder" in name.split(".") for name in causes) else "prefill"
-        profile.differences[stage] = Problem(code="weights-differ", message=_message(causes))
+        profile.differences[stage] = Problem(
+            code="weights-differ", message=_message(causes, scaled_delta(wrong, sketches, precision))
+        )
 
 
-def _message(causes: dict[str, str | None]) -> str:
+def _message(causes: dict[str, str | None], of_the_adapter: str | None) -> str:
     some = f"{len(causes)} of its weights {'is' if len(causes) == 1 else 'are'}"
     if set(causes.values()) == {_UNADAPTED}:
         lines = [f"the adapter is missing: {some} {_UNADAPTED}", names(list(causes))]
     else:
         lines = [f"{some} not the trained model's", names([f"{k} ({why})" if why else k for k, why in causes.items()])]
+        lines += filter(None, [of_the_adapter])
     return "\n".join([*lines, "Convert it again from the trained model, with any adapter merged."])

@@ -67,7 +67,7 @@ def _difference(loaded: Loaded, reads_missing: bool, reference: Tensors, precisi
         return None
     cause = (
         _shared_matrix(list(wrong), tensors, expected)
-        or _scaled_delta(wrong, reference, precision)
+        or scaled_delta(wrong, reference, precision)
         or (_rounding([tensors[name] for name in wrong]) if precision == "fp32" else None)
         or "It comes from another base model or adapter, or was changed after the merge."
     )
@@ -87,7 +87,7 @@ def _shared_matrix(wrong: list[str], tensors: dict[str, torch.Tensor], expected:
     return None
 
 
-def _scaled_delta(actual: Tensors, reference: Tensors, precision: Precision) -> str | None:
+def scaled_delta(actual: Tensors, reference: Tensors, precision: Precision) -> str | None:
     if any(reference.get(f"base/{name}", np.zeros(0)).shape != sketch.shape for name, sketch in actual.items()):
         return None
     base, merged = (np.concatenate([reference[f"{side}/{name}"][0] for name in actual]) for side in ("base", "merged"))

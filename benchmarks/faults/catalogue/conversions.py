@@ -46,7 +46,7 @@ def _converted(
     return to_ctranslate2(bench.subject.model, folder, "int8" if int8 else None, merge_and_edit)
 
 
-@in_ctranslate2(TUNED, "prefill")
+@in_ctranslate2(TUNED, "prefill", says="scaled by 1.02")
 def ct2_adapter_two_percent_off(bench: Bench) -> None:
     _converted(bench, strength=1.02)
 
@@ -68,7 +68,7 @@ def ct2_mild_adapter_lost_behind_int8(bench: Bench) -> None:
     bench.keys |= {"model": WHISPER.model, "adapter": str(adapter), "pipelines": ["ctranslate2"]}
 
 
-@in_ctranslate2(TUNED, "prefill", says="the adapter is doubled")
+@in_ctranslate2(TUNED, "prefill", says="scaled by 2")
 def ct2_adapter_doubled_behind_int8(bench: Bench) -> None:
     _converted(bench, strength=2, int8=True)
 
