@@ -64,7 +64,7 @@ def compare_matrices(
     # Where the architecture is one that we know, its tables are compared apart, row by row.
     has_tables = bool(unpack_tables(sketches))
     causes: dict[str, str | None] = {}
-    wrong: Tensors = {}
+    wrong: dict[str, _Found] = {}
     unfound = []
     for name in (key.removeprefix(MERGED) for key in sketches if key.startswith(MERGED)):
         expected = sketches[MERGED + name]
@@ -76,14 +76,20 @@ def compare_matrices(
         found = _Found(sketch_of(torch.from_numpy(matrix.rows)), matrix.steps, precision)
         expected = expected[:, : len(matrix.rows)] if matrix.lacks_last_row else expected
         if not found.equals(expected):
-            causes[name], wrong[name] = found.cause(expected, sketches.get(BASE + name)), found.sketch
+            causes[name], wrong[name] = found.cause(expected, sketches.get(BASE + name)), found
     if unfound:
         profile.not_checked.append(f"These weights were not found in it, and so not compared: {names(unfound)}.")
     if causes:
         stage: Stage = "encoder" if any("encoder" in name.split(".") for name in causes) else "prefill"
         profile.differences[stage] = Problem(
-            code="weights-differ", message=_message(causes, scaled_delta(wrong, sketches, precision))
+            code="weights-differ",
+            message=_message(causes, _adapter_scale(wrong, sketches, precision) if not all(causes.values()) else None),
         )
+
+
+def _adapter_scale(wrong: dict[str, _Found], sketches: Tensors, precision: Precision) -> str | None:
+    steps = sum(float(np.square(one.steps).sum()) for one in wrong.values() if one.steps is not None) ** 0.5
+    return scaled_delta({name: one.sketch for name, one in wrong.items()}, sketches, precision, _MOST_STEPS * steps)
 
 
 def _message(causes: dict[str, str | None], of_the_adapter: str | None) -> str:

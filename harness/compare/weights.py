@@ -87,7 +87,8 @@ def _shared_matrix(wrong: list[str], tensors: dict[str, torch.Tensor], expected:
     return None
 
 
-def scaled_delta(actual: Tensors, reference: Tensors, precision: Precision) -> str | None:
+def scaled_delta(actual: Tensors, reference: Tensors, precision: Precision, quantising: float = 0.0) -> str | None:
+    """`quantising` is how far a quantiser may have moved the sketches, all told."""
     if any(reference.get(f"base/{name}", np.zeros(0)).shape != sketch.shape for name, sketch in actual.items()):
         return None
     base, merged = (np.concatenate([reference[f"{side}/{name}"][0] for name in actual]) for side in ("base", "merged"))
@@ -97,7 +98,9 @@ def scaled_delta(actual: Tensors, reference: Tensors, precision: Precision) -> s
     ratio = float((found - base) @ delta / (delta @ delta))
     # In 16 bits, a small delta's scale shows only in the sum over all rows.
     rounding = ROUNDING.get(precision, 0.0) * np.linalg.norm(size) / 4
-    if not np.linalg.norm(found - base - ratio * delta) < max(0.2 * np.linalg.norm(found - merged), rounding):
+    if not np.linalg.norm(found - base - ratio * delta) < max(
+        0.2 * np.linalg.norm(found - merged), rounding, quantising
+    ):
         return None
     if abs(ratio) < 0.05:
         return "They equal the base model's: the adapter was not merged into them."

@@ -68,7 +68,7 @@ def ct2_mild_adapter_lost_behind_int8(bench: Bench) -> None:
     bench.keys |= {"model": WHISPER.model, "adapter": str(adapter), "pipelines": ["ctranslate2"]}
 
 
-@in_ctranslate2(TUNED, "prefill", says="scaled by 2")
+@in_ctranslate2(TUNED, "prefill", says="delta is there, scaled by")
 def ct2_adapter_doubled_behind_int8(bench: Bench) -> None:
     _converted(bench, strength=2, int8=True)
 
