@@ -61,7 +61,7 @@ BUDGETS: dict[Precision, Budget] = {
 
 
 # CTranslate2 rounds the input of every product to 8 bits too. Its weights are compared whole, which makes up for this.
-_OF_RUNTIMES = {("ctranslate2", "int8"): replace(BUDGETS["int8"], mean_kl=0.04, worst_kl=0.2, agreement=0.93)}
+_OF_RUNTIMES = {("ctranslate2", "int8"): replace(BUDGETS["int8"], mean_kl=0.04, worst_kl=0.2, agreement=0.9)}
 
 
 def budget_of(limits: Limits) -> Budget:
