@@ -14,7 +14,7 @@ quick: .venv/installed
 	$(BIN)/pytest -q $(QUICK)
 
 test: .venv/installed browser
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 20
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -13,6 +13,9 @@ from harness.specs import Limits
 from harness.tolerances import RUN
 from harness.trace import Window
 
+# An uncached pass rounds all positions on one scale, and so more coarsely than a cached step does.
+_DYNAMIC_SCALES = 4
+
 
 def window_for(features: Tensors, call: Call) -> Window:
     return Window(prompt=call.prompt, stage_errors={"features": _features_error(features, call.features)})
@@ -56,10 +59,12 @@ def note_encoder_error(window: Window, session: Session, call: Call) -> None:
 
 def _compare_cache(window: Window, session: Caches, call: Call, cached: Array) -> None:
     """A wiring fault moves the cached steps further from the uncached pass than rounding does."""
+    if (with_floats := session.with_float_cache()) is not session:
+        session, cached = with_floats, with_floats.logits(call.prompt, call.path)
     uncached = _uncached(session, call, cached)
     window.cache_errors = step_errors(cached, uncached)
     noise = step_errors(_uncached(session.shaken(), call, cached), uncached)
-    window.cache_noise = [value * session.coarseness for value in noise]
+    window.cache_noise = [value * (_DYNAMIC_SCALES if session.rounds_activations else 1) for value in noise]
 
 
 def _uncached(session: Steps, call: Call, cached: Array) -> Array:

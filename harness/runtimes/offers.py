@@ -155,12 +155,15 @@ class Attends(Protocol):
 
 
 @runtime_checkable
-class Caches(Steps, Protocol):
+class Caches(Forced, Steps, Protocol):
     """A session whose cached steps can be held against its own uncached pass."""
 
     has_cache: bool
-    coarseness: int
-    """How many times further than `shaken` does, its own rounding may move a cached step from the uncached pass."""
+    rounds_activations: bool
+    """Whether it may scale them by their range over all positions."""
+
+    def with_float_cache(self) -> "Caches":
+        """Itself, unless it keeps its cache in integers. Only cached steps would read those."""
 
     def shaken(self) -> "Caches":
         """The same with the encoder's output moved a little, which draws its rounding anew."""

@@ -15,6 +15,9 @@ from harness.errors import CandidateError, CannotCheckError, describe, require_r
 from harness.files import relative
 from harness.graphs.discovery import assign_roles, graphs_in_use, role_of
 from harness.graphs.protocol import PAST, BoundGraph
+from harness.runtimes.graphs.assembly import drivers_for
+from harness.runtimes.graphs.driver import Driver
+from harness.runtimes.graphs.encoder_decoder import Stateful
 from harness.runtimes.graphs.runtime import Graphs
 from harness.runtimes.offers import Host, Reading, UnreadableError
 from harness.specs import CandidateSpec, GraphFile, GraphsSpec, Precision, TensorSpec
@@ -39,8 +42,6 @@ _PROPERTIES: dict[Precision, dict[str, str]] = {
 }
 _COARSEST_FIRST = ("u4", "u8", "bf16", "f16", "f32")
 _LARGE_CONSTANT = 1024
-# Only cached steps read the rounded cache, so they are further from an uncached pass.
-_INTEGER_CACHE = 8
 # Workers share the cores, and OpenVINO would pin each of them to the first.
 _SHARING = {"ENABLE_CPU_PINNING": "NO"}
 
@@ -160,11 +161,18 @@ class OpenVino(Graphs):
             raise CandidateError(f"OpenVINO cannot compile {label}: {_cause(error)}{advice}") from None
         return BoundGraph(self._files[file.path], label, file.inputs)
 
-    @property
-    def _coarseness(self) -> int:
-        has_integer_cache = str(properties_of(self._given, 0)[_CACHE]).startswith("u")
-        is_stateful = any("beam_idx" in file.inputs for file in self._spec.graph_files)
-        return super()._coarseness * (_INTEGER_CACHE if has_integer_cache and is_stateful else 1)
+    def _with_float_cache(self, driver: Driver) -> Driver:
+        has_integer_cache = str(properties_of(self._given, 0)[_CACHE]).startswith("u") and isinstance(driver, Stateful)
+        return self._float_driver if has_integer_cache and self._given.limits.is_reduced else driver
+
+    @cached_property
+    def _float_driver(self) -> Driver:
+        file, shape = assign_roles(self._spec.graph_files)["decoder_with_past"], self._family.model_shape()
+        assert shape
+        decoder = _Ir(self._core, file.path, properties_of(self._given, self._threads) | {_CACHE: "f32"})
+        return drivers_for(
+            self._graphs | {"decoder_with_past": BoundGraph(decoder, file.path.name, file.inputs)}, shape
+        )[0]
 
     def tables(self, expected: dict[Table, TableSketch]) -> Iterator[Reading]:
         for role, file in assign_roles(self._spec.graph_files).items():

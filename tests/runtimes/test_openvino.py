@@ -25,10 +25,11 @@ def test_a_stateful_whisper_under_beam_search(tmp_path):
     extra = {
         "right": {"openvino": right, "client": "openvino-genai"},
         "wrong": {"openvino": "wrong"},
+        "int8": {"openvino": right, "precision": "int8", "max_wer_increase": 1.0},
         "rounded": {"openvino": right, "runtime_options": {"KV_CACHE_PRECISION": "u8"}},
     }
     outcome = gate(tmp_path, WHISPER, ["en_2"], extra, generate={"num_beams": 2})
-    expected = {"right": "pass", "wrong": "embed", "rounded": "step", "right+openvino-genai": "pass"}
+    expected = {"right": "pass", "wrong": "embed", "int8": "pass", "rounded": "step", "right+openvino-genai": "pass"}
     assert verdicts(outcome) == expected, outcome.output
     assert "is 'chicken', not 'kitchen'" in message(outcome, "wrong")
     pipelines = outcome.suite.pipelines

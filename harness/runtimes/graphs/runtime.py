@@ -27,8 +27,6 @@ _NO_BATCH = "the graphs declare no batch axis, or cannot be told where the paddi
 # Enough to flip the rounding of quantised activations, and too little to move the logits much by itself.
 _SHAKE = 1e-3
 _LONG_PATH = 32
-# An uncached pass rounds all positions on one scale, and so more coarsely than a cached step does.
-_DYNAMIC_SCALES = 4
 
 
 class Graphs:
@@ -84,15 +82,14 @@ class Graphs:
         enter_stage("encoder")
         by_encoder = {driver.encoder: driver for driver in drivers}
         outputs = {graph: self._encode(driver, features, encoded) for graph, driver in by_encoder.items()}
-        return [_Decoder(driver, features, outputs[driver.encoder], self._coarseness) for driver in drivers]
-
-    @property
-    def _coarseness(self) -> int:
         # What the user's own back end does cannot be seen.
         rounds = bool(self._spec.user_graphs) or any(
             file.quantises_dynamically for file in self._spec.graph_files if "logits" in file.outputs
         )
-        return _DYNAMIC_SCALES if rounds else 1
+        return [_Decoder(one, features, outputs[one.encoder], rounds, self._with_float_cache(one)) for one in drivers]
+
+    def _with_float_cache(self, driver: Driver) -> Driver:
+        return driver
 
     def _encode(self, driver: Driver, features: Tensors, given: Tensors | None) -> Tensors:
         encoded = given if given and driver.encoder else driver.encode(features)
@@ -121,16 +118,26 @@ class _Frames(Session):
 
 
 class _Decoder(Session):
-    def __init__(self, driver: Driver, features: Tensors, encoded: Tensors, coarseness: int) -> None:
-        self._driver, self._features = driver, features
+    def __init__(
+        self, driver: Driver, features: Tensors, encoded: Tensors, rounds_activations: bool, with_float_cache: Driver
+    ) -> None:
+        self._driver, self._features, self._with_float_cache = driver, features, with_float_cache
         self._beams: Driver | BeamByBeam = driver
         self._step = 0
         self.encoded, self.files = encoded, driver.labels
-        self.has_cache, self.coarseness = driver.has_cache, coarseness
+        self.has_cache, self.rounds_activations = driver.has_cache, rounds_activations
 
     def shaken(self) -> "_Decoder":
         floats = {name: jitter(x, 0, _SHAKE) for name, x in self.encoded.items() if x.dtype.kind == "f"}
-        return _Decoder(self._driver, self._features, self.encoded | floats, self.coarseness)
+        return _Decoder(self._driver, self._features, self.encoded | floats, self.rounds_activations, self._driver)
+
+    def with_float_cache(self) -> "_Decoder":
+        other = self._with_float_cache
+        return (
+            self
+            if other is self._driver
+            else _Decoder(other, self._features, self.encoded, self.rounds_activations, other)
+        )
 
     def uncached(self, ids: list[int]) -> Array:
         self._step, self._beams = 0, self._driver
