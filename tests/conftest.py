@@ -1,9 +1,15 @@
 import functools
+import importlib
 
 import pytest
 
 from devkit.projects import MODELS, write_clips
 from tests.gate import equiv
+
+# pytester unloads what its runs import. The gate imports these late, and their state must outlive such a run.
+for name in ("heap", "sharedctypes", "forkserver", "popen_forkserver", "resource_tracker", "synchronize"):
+    importlib.import_module(f"multiprocessing.{name}")
+importlib.import_module("pebble")
 
 
 @pytest.fixture(scope="session", autouse=True)
