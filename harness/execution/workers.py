@@ -30,11 +30,6 @@ _SERVER_ENVIRONMENT = {
     "PYTHONSAFEPATH": "1",
     # After a kill, Python's tracker removes the pool's semaphores, which needs no warning.
     "PYTHONWARNINGS": "ignore:resource_tracker",
-    # Huge pages, and freed blocks kept for the next tensor: a tenth less time in both torch and ONNX Runtime.
-    "GLIBC_TUNABLES": ":".join(
-        f"glibc.malloc.{setting}"
-        for setting in ("hugetlb=1", f"mmap_threshold={32 << 20}", f"trim_threshold={128 << 20}")
-    ),
 }
 # A Dask worker runs shards in several threads.
 _ENVIRONMENT_LOCK = threading.Lock()
