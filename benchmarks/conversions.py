@@ -3,14 +3,14 @@
 usage: python -m benchmarks.conversions CLIPS SENTENCES [--only NAME ...] [--most N]
 """
 
-import argparse
 import tempfile
 from pathlib import Path
 
 from benchmarks.process import EQUIV, measure
+from benchmarks.real_weights import parse_arguments, write_sample
 from benchmarks.tables import header, print_row
 from devkit.converters import to_ctranslate2
-from devkit.projects import read_rows, results_in, write_rows, write_suite
+from devkit.projects import results_in, write_suite
 from harness.report import phrases
 from tests.artefacts.optimum import optimum_export
 
@@ -35,19 +35,13 @@ def conversions(model: str, folder: Path) -> dict[str, dict[str, object]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("clips", type=Path, help="a JSONL manifest of speech")
-    parser.add_argument("sentences", type=Path, help="a JSONL manifest of English source_text")
-    parser.add_argument("--only", nargs="+", default=[""], help="run the models whose names hold one of these")
-    parser.add_argument("--most", type=int, help="take so many rows of each manifest, evenly spread")
-    arguments = parser.parse_args()
+    arguments = parse_arguments(__doc__)
     print(header("Model", "Pipeline", "Verdict", "Largest error", "Measures", "WER"))
     for model in (model for model in MODELS if any(part in model for part in arguments.only)):
         with tempfile.TemporaryDirectory() as scratch:
             folder, is_whisper = Path(scratch), "whisper" in model
-            rows = read_rows(arguments.clips if is_whisper else arguments.sentences)
-            most = arguments.most or len(rows)
-            clips = write_rows(folder / "clips.jsonl", rows[:: max(len(rows) // most, 1)][:most])
+            manifest = arguments.clips if is_whisper else arguments.sentences
+            clips = write_sample(manifest, arguments.most, folder / "clips.jsonl")
             extra, prompt = (
                 conversions(model, folder),
                 {} if is_whisper else {"prompt": "translate English to German: "},

@@ -46,23 +46,30 @@ def suites(clips: Path, sentences: Path, articles: Path) -> dict[str, dict[str, 
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_arguments(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("clips", type=Path, help="a JSONL manifest of speech")
     parser.add_argument("sentences", type=Path, help="a JSONL manifest of English source_text")
     parser.add_argument("--only", nargs="+", default=[""], help="run the suites whose names hold one of these")
     parser.add_argument("--most", type=int, help="take so many rows of each manifest, evenly spread")
-    arguments = parser.parse_args()
+    return parser.parse_args()
+
+
+def write_sample(manifest: Path, most: int | None, file: Path) -> Path:
+    rows = read_rows(manifest)
+    most = most or len(rows)
+    return write_rows(file, rows[:: max(len(rows) // most, 1)][:most])
+
+
+def main() -> None:
+    arguments = parse_arguments(__doc__)
     print(header("Model", "Cases", "Verdict", "Largest error", "Least headroom", "Seconds"))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        manifests = []
-        for name in ("clips", "sentences"):
-            rows = read_rows(getattr(arguments, name))
-            most = arguments.most or len(rows)
-            manifests.append(write_rows(folder / f"{name}.jsonl", rows[:: max(len(rows) // most, 1)][:most]))
+        clips = write_sample(arguments.clips, arguments.most, folder / "clips.jsonl")
+        sentences = write_sample(arguments.sentences, arguments.most, folder / "sentences.jsonl")
         articles = write_rows(folder / "articles.jsonl", [{"source_text": text} for text in ARTICLES])
-        for name, table in suites(manifests[0], manifests[1], articles).items():
+        for name, table in suites(clips, sentences, articles).items():
             if not any(part in name for part in arguments.only):
                 continue
             write_suite(folder / name, **table)

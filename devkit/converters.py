@@ -31,12 +31,12 @@ def to_ctranslate2(
     return folder
 
 
-def to_openvino(export: Path, folder: Path, *graphs: str, as_fp16: bool = False) -> Path:
-    """What `ovc` makes of an export's ONNX files, or of the named ones, beside its configs."""
+def to_openvino(export: Path, folder: Path, as_fp16: bool = False) -> Path:
+    """What `ovc` makes of an export's ONNX files, beside its configs."""
     folder.mkdir(parents=True, exist_ok=True)
     for file in config_files(export):
         shutil.copyfile(file, folder / file.name)
-    for file in [export / f"{name}.onnx" for name in graphs] or export.glob("*.onnx"):
+    for file in export.glob("*.onnx"):
         ov.save_model(ov.convert_model(file), folder / f"{file.stem}.xml", compress_to_fp16=as_fp16)
     return folder
 

@@ -16,7 +16,7 @@ from harness.families import has_language_weights
 from harness.families.kinds.family import Model, Split, to_array, to_torch
 from harness.families.kinds.languages import model_code
 from harness.files import read_json
-from harness.graphs.protocol import WAVEFORM
+from harness.graphs.protocol import WAVEFORM, without_waveform
 from harness.graphs.torch_graph import Example, TorchGraph
 from harness.recording import Call
 from harness.specs import GraphRole
@@ -103,19 +103,15 @@ class CtcFamily(Split):
     def force(
         self, model: Model, features: Tensors, prompt: list[int], path: list[int], encoded: Array | None = None
     ) -> Call:
-        return Call(features, {}, to_array(model(**to_torch(_model_inputs(features), model)).logits))
+        return Call(features, {}, to_array(model(**to_torch(without_waveform(features), model)).logits))
 
     def graphs(self, model: Model) -> dict[GraphRole, TorchGraph]:
         second = torch.zeros(self.sample_rate).numpy()
         inputs = {
             name: Example(("batch", 2), ("length", array.shape[1]), *array.shape[2:], dtype=_dtype(array))
-            for name, array in _model_inputs(self.features([second, second])).items()
+            for name, array in without_waveform(self.features([second, second])).items()
         }
         return {"encoder": TorchGraph(model, lambda **given: [model(**given).logits], inputs, ["logits"])}
-
-
-def _model_inputs(features: Tensors) -> Tensors:
-    return {name: array for name, array in features.items() if name != WAVEFORM}
 
 
 def _dtype(array: Array) -> torch.dtype:

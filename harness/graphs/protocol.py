@@ -52,6 +52,10 @@ class ModelShape:
     masks_frames: bool = False
 
 
+def without_waveform(features: Tensors) -> Tensors:
+    return {name: array for name, array in features.items() if name != WAVEFORM}
+
+
 def is_cross(name: str) -> bool:
     return any(mark in name for mark in CROSS)
 

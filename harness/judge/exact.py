@@ -48,12 +48,14 @@ class Exact(LogitsCriterion):
         }
 
     def notes(self) -> list[str]:
+        if not self.run.profile.has_other_search:
+            return []
         others = [
             case
             for case, trace in self.clips.items()
             if trace.tokens != self.native[case].tokens and not self.patterns[case]
         ]
-        if not (others and self.run.profile.has_other_search):
+        if not others:
             return []
         return [
             f"{self.spec.name} has native's logits, and its own search makes other text of them in "

@@ -1,5 +1,6 @@
 """Turns each pipeline of a suite into the spec of what to open."""
 
+import functools
 from dataclasses import replace
 from pathlib import Path
 from typing import TypedDict
@@ -48,6 +49,8 @@ class Candidates:
         self._graphs_run = {reference.model}
         self._cacheless: list[str] = []
         self.stand_ins: list[str] = []
+        # A client asks for its artefact's spec, whose files need not be found and hashed again.
+        self.spec = functools.cache(self._spec)
 
     def not_checked(self) -> list[str]:
         lines = []
@@ -56,7 +59,7 @@ class Candidates:
                 lines.append(f"These graphs of {name} were not run: {', '.join(left)}.")
         return lines + list(dict.fromkeys(self._cacheless))
 
-    def spec(self, name: str) -> CandidateSpec:
+    def _spec(self, name: str) -> CandidateSpec:
         suite = self._suite
         if name in suite.clients:
             return self._client(name, self.spec(suite.clients[name]))

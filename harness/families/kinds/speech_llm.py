@@ -14,7 +14,7 @@ from harness.errors import CannotCheckError
 from harness.families.kinds.family import Model, Split, captured_outputs, to_array, to_tensor, to_torch
 from harness.families.kinds.front_end import Detect
 from harness.families.kinds.generative import GenerativeFamily
-from harness.graphs.protocol import PAST, PRESENT, WAVEFORM, ModelShape, cache_names
+from harness.graphs.protocol import PAST, PRESENT, WAVEFORM, ModelShape, cache_names, without_waveform
 from harness.graphs.torch_graph import Example, TorchGraph, cache_of, embed_graph, tensors_of
 from harness.recording import Call, encoded_as
 from harness.specs import GraphRole
@@ -86,7 +86,7 @@ class SpeechLlmFamily(GenerativeFamily):
         return self.features(list(features[WAVEFORM]))
 
     def model_inputs(self, features: Tensors, model: Model) -> dict[str, torch.Tensor]:
-        return to_torch({name: array for name, array in features.items() if name != WAVEFORM}, model)
+        return to_torch(without_waveform(features), model)
 
     def audio_tokens(self, features: Tensors) -> int:
         return int((features["input_ids"] == self.audio_token_id).sum())

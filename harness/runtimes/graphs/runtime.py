@@ -10,7 +10,7 @@ from harness.arrays import Array, Tensors, jitter
 from harness.crashes import enter_stage
 from harness.families.kinds.family import Family, Model, Split
 from harness.graphs.onnx_files import open_onnx
-from harness.graphs.protocol import CROSS_ATTENTION, WAVEFORM, BoundGraph, is_cross
+from harness.graphs.protocol import CROSS_ATTENTION, WAVEFORM, BoundGraph, is_cross, without_waveform
 from harness.model_files import ExportConfig
 from harness.recording import HIDDEN
 from harness.runtimes.graphs.assembly import GraphsByRole, drivers_for, layout_error, open_graphs
@@ -104,7 +104,7 @@ class _Frames(Session):
 
     def __init__(self, graph: BoundGraph, features: Tensors, config: ExportConfig) -> None:
         self._graph, self._samples_per_frame = graph, config.samples_per_frame
-        self._features = {name: array for name, array in features.items() if name != WAVEFORM}
+        self._features = without_waveform(features)
         if config.takes_raw_audio:
             self._features[next(iter(features))] = features[WAVEFORM]
         self._output = graph.main_name("logits", "logprobs", "log_probs")
