@@ -19,8 +19,7 @@ from harness.progress import Progress
 from harness.specs import EXPORT_SETTINGS, LONG_FORM_SETTINGS, GraphsSpec, ReferenceSpec
 from harness.suite.config import Config, Suite
 from harness.suite.options import Options
-from harness.suite.outline import outline
-from harness.suite.plan import Planner
+from harness.suite.plan import Planner, outline
 
 
 def export_suite(config: Config, name: str, out: Path, options: Options, progress: Progress) -> Checked:

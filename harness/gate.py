@@ -16,8 +16,7 @@ from harness.progress import Progress
 from harness.results import SuiteResult
 from harness.suite.config import Config
 from harness.suite.options import WHOLE, Options, Selection
-from harness.suite.outline import outline
-from harness.suite.plan import Plan, Planner
+from harness.suite.plan import Plan, Planner, outline
 from harness.trace import Observations
 from harness.wording import nearest
 

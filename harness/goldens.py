@@ -18,7 +18,7 @@ from harness.judge.wer import Scorer
 from harness.results import Finding, Golden, Results, SuiteResult
 from harness.suite.config import Config, Suite
 from harness.suite.inventory import input_digests
-from harness.suite.outline import cases_of
+from harness.suite.plan import cases_of
 from harness.wording import count, names
 
 FORMAT = 1

@@ -15,8 +15,7 @@ from harness.phases import tasks
 from harness.suite import sources
 from harness.suite.config import FOLDER_RUNTIMES, Config, config_from_flags, load_config
 from harness.suite.inventory import Inventory
-from harness.suite.outline import Outline, outline
-from harness.suite.plan import reference_spec
+from harness.suite.plan import Outline, outline, reference_spec
 
 _PATH_KEYS = ("model", "clips", "adapter", "merged", "onnx", *FOLDER_RUNTIMES)
 

@@ -1,17 +1,21 @@
-"""Compares one session with one recorded call: its features, its encoder, and its logits along the call's path."""
+"""Compares one session with one recorded call, and reduces the logits to the per-step summaries that a trace keeps."""
+
+from collections.abc import Callable
 
 import numpy as np
 
-from harness.arrays import Array, Tensors, log_softmax, relative_error
-from harness.compare.summaries import compare_logits, step_errors
+from harness.arrays import Array, Tensors, absolute_error, log_softmax, relative_error, scale_between, step_kl
 from harness.crashes import enter_stage
 from harness.decoding.search import Steps
+from harness.decoding.strategies import Forced, detector
+from harness.errors import ShapeError
 from harness.families.kinds.family import Family
 from harness.recording import Call
+from harness.results import Choice, Divergence
 from harness.runtimes.offers import Caches, Session
 from harness.specs import Limits
-from harness.tolerances import RUN
-from harness.trace import Window
+from harness.tolerances import FLOOR, RUN, cache_tolerance, miswired_step
+from harness.trace import LanguageFlip, Trace, Window
 
 # An uncached pass rounds all positions on one scale, and so more coarsely than a cached step does.
 _DYNAMIC_SCALES = 4
@@ -77,3 +81,117 @@ def _uncached(session: Steps, call: Call, cached: Array) -> Array:
     for step in range(min(steps, RUN + 1)):
         logits[:, step] = session.uncached(call.prompt + call.path[:step])[:, -1]
     return logits
+
+
+_PATTERN_STEPS = 8
+_FAR = 1e30
+"""The gap to a token that is banned. JSON has no infinity."""
+# Of an adapter, on a typical logit. Below this, rounding would decide its strength.
+_LEAST_EFFECT = 1e-4
+
+
+def step_errors(actual: Array, expected: Array) -> list[float]:
+    if actual.shape != expected.shape:
+        raise ShapeError(f"the logits have shape {actual.shape}, and native's have {expected.shape}")
+    return list(absolute_error(actual, expected).max(axis=(0, 2)).tolist())
+
+
+def _pattern(actual: Array, expected: Array) -> str | None:
+    ratio = scale_between(actual, expected)
+    if ratio and relative_error(ratio * expected, actual) < 0.01:
+        return f"the logits are {ratio:.4g} times native's, as when an output scale is lost or repeated"
+    errors = actual - expected
+    if len(errors) > 2 and errors.std(axis=0).max() < np.abs(errors).max() / 100:
+        return "each token's logit is off by the same amount at every step, as when an output bias is lost"
+    return None
+
+
+def _strength(actual: Array, adapted: Array, base: Array) -> tuple[list[float], list[float]]:
+    """At each step that the adapter changes: the share of that change in `actual`, and the size of the rest."""
+    effect, found = (change - change.mean(axis=-1, keepdims=True) for change in (adapted - base, actual - base))
+    size = np.linalg.norm(effect, axis=-1)
+    steps = size > _LEAST_EFFECT * np.sqrt(effect.shape[-1])
+    effect, found, size = effect[steps], found[steps], size[steps]
+    share = (effect * found).sum(axis=-1) / size**2
+    return share.tolist(), (np.linalg.norm(found - share[:, None] * effect, axis=-1) / size).tolist()
+
+
+def compare_prompt(window: Window, prompt: list[int], family: Family, model: Forced, reference: Call) -> None:
+    """Notes the candidate's own prompt, and tells a flip of the detected language from other differences."""
+    window.prompt, expected, start = prompt, reference.detection_logits, family.detection_prompt()
+    if expected is None or not start or prompt == reference.prompt or len(prompt) != len(reference.prompt):
+        return
+    place, choices = family.language_place(reference.prompt), family.language_choices()
+    theirs, ours = reference.prompt[place], prompt[place]
+    if ours in choices and sum(a != b for a, b in zip(prompt, reference.prompt, strict=True)) == 1 and ours != theirs:
+        (kl,) = step_kl(detector(model)(start)[None, None, choices], expected[None, None, choices])
+        window.language_flip = LanguageFlip(gap=float(expected[theirs] - expected[ours]), kl=kl)
+
+
+def compare_logits(window: Window, logits: Array, reference: Call, reduced: bool) -> None:
+    """`logits` run along the reference's path."""
+    window.errors = step_errors(logits, reference.logits)
+    if FLOOR < max(window.errors) < np.inf:
+        window.pattern = _pattern(logits[0, :_PATTERN_STEPS], reference.logits[0, :_PATTERN_STEPS])
+    if reference.base_logits is not None and np.isfinite(logits).all():
+        window.strength, window.strength_noise = _strength(logits[0], reference.logits[0], reference.base_logits[0])
+    if reduced:
+        window.kl = step_kl(logits, reference.logits)
+        window.agreed = int((logits.argmax(-1) == reference.logits.argmax(-1)).all(axis=0).sum())
+
+
+def best_choices(scores: Array, spell: Callable[[int], str]) -> list[Choice]:
+    ids = np.argsort(-scores)[:5].tolist()
+    return [Choice(id=i, token=spell(i), logit=float(np.nan_to_num(scores[i]))) for i in ids]
+
+
+def divergence(family: Family, path: list[int], logits: Array, reference: Call) -> Divergence | None:
+    """`family` is the reference's. Tokens are compared on the scores that choose them, after its rules."""
+    differing = [step for step, pair in enumerate(zip(path, reference.path, strict=False)) if pair[0] != pair[1]]
+    decoding = family.decoding
+    if not differing or decoding.tokens(path) == decoding.tokens(reference.path):
+        return None
+
+    def scores(all_logits: Array, step: int) -> Array:
+        return decoding.scores(reference, step, all_logits[0, step])
+
+    def gap(step: int) -> float:
+        return min(decoding.gap(reference, step, path[step]), _FAR) if path[step] < reference.logits.shape[-1] else _FAR
+
+    def best(all_logits: Array) -> list[Choice]:
+        return best_choices(scores(all_logits, step), lambda token: family.tokenizer.decode([token]))
+
+    # A tie at one step must not excuse another that does not follow from it.
+    step = max(decoding.independent(differing), key=gap)
+    return Divergence(
+        step=step,
+        after=family.text(decoding.tokens(reference.path[:step])),
+        native=best(reference.logits),
+        candidate=best(logits),
+        gap=gap(step),
+    )
+
+
+def worst_of(windows: list[Window], native_tokens: int, limits: Limits) -> Window:
+    """Of a folder's split and merged decoders: the transcript that departs further, with the larger errors."""
+
+    def departure(window: Window) -> tuple[float, ...]:
+        misaligned = round(window.alignment_error, 3)
+        if not limits.is_reduced:
+            gap = window.divergence.gap if window.divergence else -1
+            return gap, window.decision_gap < np.inf, misaligned, max(window.errors)
+        trace = Trace(windows=[window])
+        miswired = miswired_step(trace, cache_tolerance([trace], limits.precision))
+        return miswired is not None, abs(len(window.tokens) - native_tokens), misaligned, max(window.errors)
+
+    worst = max(windows, key=departure)
+    furthest = max(windows, key=lambda window: max(window.errors))
+    is_beyond_rounding = not limits.is_reduced and max(furthest.errors) > FLOOR
+    return worst.model_copy(
+        update={
+            "graphs": (furthest if is_beyond_rounding else worst).graphs,
+            "errors": np.max([window.errors for window in windows], axis=0).tolist(),
+            "kl": max((window.kl for window in windows), key=sum),
+            "agreed": min(window.agreed for window in windows),
+        }
+    )

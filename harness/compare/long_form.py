@@ -8,8 +8,7 @@ import numpy as np
 
 from harness.arrays import Array, Tensors, absolute_error
 from harness.clips.probes import Item
-from harness.compare.calls import compare_call, window_for
-from harness.compare.summaries import compare_prompt, divergence, worst_of
+from harness.compare.calls import compare_call, compare_prompt, divergence, window_for, worst_of
 from harness.crashes import enter_stage
 from harness.decoding.long_form import SECONDS_PER_FRAME, note_attempt
 from harness.decoding.strategies import Forced

@@ -7,7 +7,7 @@ import numpy as np
 from harness.arrays import Tensors
 from harness.clips.case import Case
 from harness.clips.probes import Item
-from harness.compare.summaries import best_choices
+from harness.compare.calls import best_choices
 from harness.graphs.output_error import (
     Cost,
     cost_of,

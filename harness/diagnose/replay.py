@@ -6,8 +6,7 @@ import onnxruntime as ort
 
 from harness.arrays import Tensors
 from harness.clips.probes import Item
-from harness.compare.comparison import Comparison
-from harness.compare.logits import LogitsComparison
+from harness.compare.comparison import Comparison, LogitsComparison
 from harness.compare.outputs import OutputsComparison
 from harness.graphs.onnx_files import load_structure, open_session
 from harness.graphs.output_error import jittered, pair, scale_of, scaled_error

@@ -11,7 +11,7 @@ from harness.judge.suite import Checked
 from harness.report.terminal import format_finding
 from harness.results import NATIVE, Finding, PipelineResult
 from harness.suite.options import WHOLE, Selection
-from harness.suite.outline import Outline
+from harness.suite.plan import Outline
 from harness.wording import count
 
 _CHECKS = REFERENCE, GOLDEN, WER, FILES, PROBES = [

@@ -20,7 +20,7 @@ from harness.redaction import without_secrets
 from harness.report.terminal import format_error, format_finding
 from harness.suite.config import load_config
 from harness.suite.options import Options
-from harness.suite.outline import outline
+from harness.suite.plan import outline
 
 _SHARED = "equivalence_folder"
 _PREFIX = "equiv_"

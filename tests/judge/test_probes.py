@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from harness.arrays import rounded_to, scale_between
 from harness.clips.case import REPEAT, is_probe
 from harness.clips.probes import audio_probes, render, text_probes
-from harness.compare.summaries import worst_of
+from harness.compare.calls import worst_of
 from harness.crashes import Crash
 from harness.judge.candidate import CandidateJudge
 from harness.judge.exact import Exact

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from benchmarks.faults.making import base_model
 from devkit.projects import MODELS, write_clips
-from harness.compare.summaries import compare_logits
+from harness.compare.calls import compare_logits
 from harness.judge.strength import strength_of
 from harness.recording import Call
 from harness.trace import Trace, Window

@@ -8,7 +8,7 @@ import transformers
 
 from benchmarks.faults import edits
 from devkit.projects import MODELS, our_rows, write_clips, write_rows, write_suite
-from harness.compare.summaries import divergence
+from harness.compare.calls import divergence
 from harness.decoding.rules import Rules, Search
 from harness.families import open_family
 from harness.recording import Call
