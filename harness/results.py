@@ -24,6 +24,41 @@ Normaliser = Literal["basic", "whisper-english"]
 NATIVE = "native"
 
 
+class Place(BaseModel):
+    module: str | None = None
+    """As `named_modules()` of the model without its adapter calls it."""
+    node: str | None = None
+    file: str | None = None
+
+
+class ModuleError(BaseModel):
+    module: str
+    over_noise: float | None
+    """Its output's error as a multiple of its own noise. None if the export has no tensor to pair it with."""
+
+
+class Site(Place):
+    """The first module that differs. `module` is None if only a range is known."""
+
+    between: tuple[str | None, str | None] | None = None
+    """That range: the last module that agrees and the first that is known to differ. None is the input or output."""
+    cause: str | None = None
+    """What was measured to be wrong there, as a sentence."""
+    second: Place | None = None
+    """A later module that differs even when the first fault is taken out."""
+    errors: list[ModuleError] = []
+    """In the order in which the modules run."""
+    threshold: float | None = None
+    """A module differs if its `over_noise` is above this."""
+
+
+class CostlyNode(Place):
+    """A quantised node, and what was measured with it and all those listed before it in float."""
+
+    kl: float
+    added_bytes: int
+
+
 class Finding(BaseModel):
     """One cause that fails the gate, however many cases it breaks."""
 
@@ -44,6 +79,9 @@ class Finding(BaseModel):
     tie: bool = False
     in_files: bool = False
     """Whether comparing the candidate's files shows it, without any case."""
+    site: Site | None = None
+    keep_in_float: list[CostlyNode] = []
+    """Of a quantised export that is over its budget, worst first."""
 
     @model_validator(mode="before")
     @classmethod
@@ -139,6 +177,8 @@ class PipelineResult(BaseModel):
     wer: float | None = None
     wer_overall: WerSummary | None = None
     wer_by_language: dict[str, WerSummary] = {}
+    chrf: float | None = None
+    """Of a text model, from 0 to 100."""
     error: float | None = None
     """The largest logit error of any case."""
     headroom: float | None = None
