@@ -212,6 +212,7 @@ class SuiteJudge:
                 "wer": overall and overall.wer,
                 "wer_overall": overall,
                 "wer_by_language": by_language,
+                "chrf": self._scorer.chrf(run.traces) if self._observations.reference.takes_text else None,
                 "computed": run.computed,
                 "reused": run.reused,
                 "seconds": round(run.seconds, 2) if run.computed else None,

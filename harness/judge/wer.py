@@ -1,8 +1,8 @@
-"""Word error rates, overall and by language, and the limits on them."""
+"""Word error rates, overall and by language, the limits on them, and a text model's chrF."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 import jiwer
 import numpy as np
@@ -51,6 +51,13 @@ def paired_interval(before: Sequence[WordErrors], after: Sequence[WordErrors]) -
     return float(low), float(high)
 
 
+@lru_cache(maxsize=1)
+def _chrf(references: tuple[str, ...], hypotheses: tuple[str, ...]) -> float:
+    from sacrebleu.metrics import CHRF
+
+    return float(CHRF().corpus_score(hypotheses, [references]).score)
+
+
 class Scorer:
     def __init__(self, cases: Sequence[Case], normaliser: Normaliser) -> None:
         self._references = {case.id: case.reference_text for case in cases if case.reference_text is not None}
@@ -70,12 +77,17 @@ class Scorer:
     def has_reference(self, case: str) -> bool:
         return case in self._references
 
+    def _texts(self, traces: Mapping[str, Trace]) -> dict[str, str]:
+        ran = (case for case in self._references if case in traces and traces[case].windows and not traces[case].crash)
+        return {case: traces[case].text for case in ran}
+
     def counts(self, traces: Mapping[str, Trace]) -> dict[str, WordErrors]:
-        return {
-            case: self.count(reference, traces[case].text)
-            for case, reference in self._references.items()
-            if case in traces and traces[case].windows and not traces[case].crash
-        }
+        return {case: self.count(self._references[case], text) for case, text in self._texts(traces).items()}
+
+    def chrf(self, traces: Mapping[str, Trace]) -> float | None:
+        """Over all cases, with sacrebleu's defaults and no normaliser, as published figures are."""
+        texts = self._texts(traces)
+        return _chrf(tuple(self._references[case] for case in texts), tuple(texts.values())) if texts else None
 
     def summaries(self, counts: Counts, golden: Counts) -> dict[str, WerSummary]:
         """Overall and by language, with the change from the golden's."""

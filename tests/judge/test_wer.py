@@ -5,12 +5,15 @@ import unicodedata
 
 import numpy as np
 import pytest
+import sacrebleu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness.clips.case import Case
 from harness.judge.normalise import normalise, normaliser_name, units
-from harness.judge.wer import count_errors, paired_interval, total
+from harness.judge.wer import Scorer, count_errors, paired_interval, total
 from harness.results import WordErrors
+from harness.trace import Trace, Window
 
 quick = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 texts = st.text("abAB éñßİ\u0301कीि你好ー가'’.,-\u200b\u200d\n<>", max_size=30) | st.text(max_size=20)
@@ -163,3 +166,15 @@ def test_scoring_imports_no_model_library():
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_chrf_is_sacrebleus_over_the_cases_that_have_a_reference():
+    references = {"a": "The cat sat on the mat.", "b": "It rained.", "c": None}
+    scorer = Scorer([Case(name, "text", name, reference_text=text) for name, text in references.items()], "basic")
+    said = {"a": "the cat sat on a mat", "b": "It rained.", "c": "Anything."}
+    traces = {name: Trace(windows=[Window(text=text)]) for name, text in said.items()}
+    expected = sacrebleu.corpus_chrf([said["a"], said["b"]], [[references["a"], references["b"]]]).score
+
+    assert 40 < scorer.chrf(traces) == expected < 100
+    assert scorer.chrf({"b": traces["b"]}) == 100
+    assert scorer.chrf({"c": traces["c"]}) is None
