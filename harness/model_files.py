@@ -9,11 +9,13 @@ from harness.errors import CannotCheckError
 from harness.files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
-CONFIG_PATTERNS = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.py")
+CONFIG_PATTERNS = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.tokenizer", "*.py")
 
 _VOCABULARIES = (
     "vocab.json", "vocab.txt", "spiece.model", "source.spm", "tokenizer.model", "sentencepiece.bpe.model",
+    "spm_char.model", "prophetnet.tokenizer", "vocab-src.json",
 )  # fmt: skip
+_WHOLE_TOKENIZERS = ("tokenizer.json", "tekken.json")
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json")
 _FILES_OF = {
     "config": ("config.json",),
@@ -21,7 +23,8 @@ _FILES_OF = {
     "extractor": ("preprocessor_config.json", "processor_config.json"),
     "template": ("chat_template.jinja", "chat_template.json"),
     "tokenizer": (
-        *("tokenizer.json", "merges.txt", "normalizer.json", "target.spm", "target_vocab.json"),
+        *("merges.txt", "normalizer.json", "target.spm", "target_vocab.json", "vocab-tgt.json"),
+        *_WHOLE_TOKENIZERS,
         *_VOCABULARIES,
         *_TOKENIZER_SETTINGS,
     ),
@@ -60,7 +63,7 @@ def _has(folder: Path, part: str) -> bool:
         return any((folder / name).is_file() for name in names)
 
     if part == "tokenizer":
-        return holds("tokenizer.json") or (holds(*_VOCABULARIES) and holds("tokenizer_config.json"))
+        return holds(*_WHOLE_TOKENIZERS) or (holds(*_VOCABULARIES) and holds("tokenizer_config.json"))
     return bool(_chat_template(folder)) if part == "template" else holds(*_FILES_OF[part])
 
 

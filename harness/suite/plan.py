@@ -79,6 +79,8 @@ def outline(config: Config, name: str) -> Outline:
             )
         elif not suite.folders:
             not_checked.append("No graphs were made or run: this architecture cannot be split into them.")
+        if has_language_weights(model, adapter):
+            model_name = replace(model_name, language=next((case.language for case in cases if case.language), None))
     applicable += [*suite.folders, *suite.extra, *suite.clients]
     if unfit := [wanted for wanted in suite.pipelines or () if wanted not in (NATIVE, *applicable)]:
         why = "there is no adapter to merge" if unfit[0] == "merged" else "it does not apply to this model"
@@ -155,7 +157,8 @@ def reference_spec(suite: Suite, cases: list[Case], model: Path, adapter: Path |
 def _weights_size(reference: ReferenceSpec) -> int:
     if reference.graph:
         return reference.model.stat().st_size
-    stored = sum(file.stat().st_size for file in sources.weight_files(reference.model))
+    files = sources.loaded_weights(reference.model, list(reference.model.iterdir()))
+    stored = sum(file.stat().st_size for file in files)
     return stored if sources.stored_precision(reference.model) == "fp32" else 2 * stored
 
 
@@ -208,7 +211,6 @@ class Planner:
             self._files.record("model", file.parent, with_sidecars([graph]))
             return replace(reference_spec(self._suite, outline.cases, file, None), graph=graph)
         model = adapter = self._files.weights("model", outline.model)
-        if outline.adapter not in (None, outline.model):
-            assert outline.adapter
+        if outline.adapter and outline.adapter.name != outline.model.name:
             adapter = self._files.weights("adapter", outline.adapter, is_adapter=True)
         return reference_spec(self._suite, outline.cases, model, adapter if outline.adapter else None)

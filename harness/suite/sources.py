@@ -1,22 +1,31 @@
 """Turns the names in a suite into folders on this machine, and lists the files in them that matter."""
 
-import re
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from harness.errors import CannotCheckError, describe
+from harness.errors import CannotCheckError, LanguageError
+from harness.families.kinds.languages import model_code
 from harness.files import is_lfs_pointer, read_json, typed_path
 from harness.graphs.discovery import choose_graphs, find_graphs
-from harness.model_files import ADAPTER_CONFIG, CONFIG_PATTERNS
+from harness.model_files import ADAPTER_CONFIG
 from harness.specs import Precision
 from harness.suite.config import Suite
+from harness.suite.hub import HUB_ID, Repository
 from harness.wording import names
 
 _PICKLED_WEIGHTS = ("pytorch_model*.bin", "adapter_model.bin", "adapter.*.bin")
+# In the order in which transformers and peft look for them.
+_CHECKPOINTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 _BASE_WEIGHTS = ("model", "pytorch_model")
 _HALF: dict[object, Precision] = {"float16": "fp16", "F16": "fp16", "bfloat16": "bf16", "BF16": "bf16"}
 # For each runtime: a file that all its folders have, and what makes them.
@@ -24,7 +33,6 @@ _CONVERTED = {
     "ctranslate2": ("model.bin", "ct2-transformers-converter"),
     "openvino": ("*.xml", "`optimum-cli export openvino` or ovc"),
 }
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def local(name: str, root: Path) -> Path:
@@ -32,26 +40,12 @@ def local(name: str, root: Path) -> Path:
 
 
 def is_hub_id(key: str, name: str, root: Path) -> bool:
+    if not (parts := HUB_ID.fullmatch(name)):
+        return False
     # `dist/onnx` beside an existing `dist` is a path, and not something to ask the hub for.
-    is_in_a_folder = "/" in name and local(name, root).parent.is_dir() and key != "model"
-    return bool(_HUB_ID.fullmatch(name)) and not (is_in_a_folder or local(name, root).exists())
-
-
-def _download(key: str, name: str, root: Path, revision: str | None, patterns: list[str]) -> Path:
-    if not is_hub_id(key, name, root):
-        raise CannotCheckError(f"{key}: {local(name, root)} does not exist.")
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    try:
-        with disable_progress_bars():
-            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except Exception as error:
-        reason = str(error.__cause__ or error).strip().splitlines()[0]
-        raise CannotCheckError(
-            f"{key}: {name!r} is no folder in {root}, and could not be fetched from the Hugging Face Hub ({reason}). "
-            "Check the name, the network and, for a private model, your login."
-        ) from None
+    top, slash, _ = parts["repository"].partition("/")
+    is_in_a_folder = slash and (root / top).is_dir() and (key != "model" or parts["path"])
+    return not (is_in_a_folder or local(name, root).exists())
 
 
 @dataclass(frozen=True)
@@ -61,18 +55,46 @@ class Named:
     key: str
     name: str
     revision: str | None = None
+    language: str | None = None
+    """Of a model that has weights for each language, as MMS does."""
 
 
 @lru_cache(maxsize=8)
-def _configs_from_the_hub(named: Named, root: Path) -> Path:
+def _repository(key: str, name: str, revision: str | None, root: Path) -> Repository:
     """Asked for several times in a run, and each would be a request."""
-    return _download(named.key, named.name, root, named.revision, list(CONFIG_PATTERNS))
+    if not is_hub_id(key, name, root):
+        raise CannotCheckError(f"{key}: {local(name, root)} does not exist.")
+    return Repository(key, name, revision, root)
+
+
+def _on_the_hub(named: Named, root: Path) -> Repository | None:
+    return None if local(named.name, root).exists() else _repository(named.key, named.name, named.revision, root)
 
 
 def config_folder(named: Named, root: Path) -> Path:
-    """All of a model but its weights."""
-    path = local(named.name, root)
-    return path if path.exists() else _configs_from_the_hub(named, root)
+    """All of a model but the weights that every language shares."""
+    if not (repository := _on_the_hub(named, root)):
+        return local(named.name, root)
+    repository.fetch(_language_weights(repository, named.language))
+    return repository.path
+
+
+def _language_weights(repository: Repository, language: str | None) -> list[Path]:
+    files = [file for file in repository.files if file.parent == repository.path]
+    # Safetensors come last, and so replace the pickles.
+    by_code = {
+        file.stem.removeprefix("adapter."): file
+        for pattern in ("adapter.*.bin", "adapter.*.safetensors")
+        for file in files
+        if file.match(pattern)
+    }
+    if not (language and by_code):
+        return []
+    try:
+        return [by_code[model_code(language, by_code)]]
+    except LanguageError:
+        # The family refuses it, and names the rows.
+        return []
 
 
 def reference_names(suite: Suite, root: Path) -> tuple[Named, Named | None]:
@@ -97,7 +119,8 @@ def reference_names(suite: Suite, root: Path) -> tuple[Named, Named | None]:
 
 
 def _has_base_weights(model: Named, folder: Path, root: Path) -> bool:
-    files = folder.iterdir() if local(model.name, root).exists() else _hub_files(model.name, folder)
+    repository = _on_the_hub(model, root)
+    files = [file for file in repository.files if file.parent == folder] if repository else folder.iterdir()
     return any(file.suffix in (".safetensors", ".bin") and file.name.startswith(_BASE_WEIGHTS) for file in files)
 
 
@@ -121,12 +144,24 @@ def adapter_folder(named: Named, root: Path) -> Path:
     return folder
 
 
+def loaded_weights(folder: Path, present: Collection[Path]) -> list[Path]:
+    """Those that from_pretrained() reads. A repository often holds the same weights in several forms."""
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    choices = [config["transformers_weights"]] if config.get("transformers_weights") else _CHECKPOINTS
+    first = next((folder / name for name in choices if folder / name in present), None)
+    shards = read_json(first).get("weight_map", {}).values() if first and first.suffix == ".json" else ()
+    wanted = {folder / shard for shard in shards} or {first}
+    # Code that comes with a model may read any of its files.
+    has_code = "auto_map" in config
+    return [file for file in present if file in wanted or (has_code and file.suffix == ".safetensors")]
+
+
 def weights_folder(named: Named, root: Path, is_adapter: bool = False) -> Path:
-    key, folder = named.key, local(named.name, root)
-    if not folder.exists():
-        folder = _download(key, named.name, root, named.revision, [*CONFIG_PATTERNS, "*.safetensors"])
-        if not any(folder.glob("*.safetensors")):
-            folder = _download(key, named.name, root, named.revision, list(_PICKLED_WEIGHTS))
+    key, folder = named.key, config_folder(named, root)
+    if repository := _on_the_hub(named, root):
+        present = [file for file in repository.files if file.parent == folder]
+        adapter = [folder / name for name in _ADAPTERS if folder / name in present][:1]
+        repository.fetch(adapter if is_adapter else adapter + loaded_weights(folder, present))
     has_weights = any(file.name.startswith("adapter_") == is_adapter for file in weight_files(folder))
     if not has_weights:
         refuse_converted(key, folder)
@@ -158,8 +193,9 @@ def whole_folder(named: Named, root: Path) -> Path:
     key, folder = named.key, local(named.name, root)
     if folder.is_file():
         raise CannotCheckError(f"{key}: {folder} is a file. Give the folder that holds it.")
-    if not folder.is_dir():
-        folder = _download(key, named.name, root, named.revision, ["*"])
+    if repository := _on_the_hub(named, root):
+        folder = repository.path
+        repository.fetch(file for file in repository.files if folder in file.parents)
     if key in _CONVERTED and not any(folder.glob(_CONVERTED[key][0])):
         refuse_converted(key, folder)
         raise CannotCheckError(
@@ -179,8 +215,10 @@ def stored_precision(folder: Path) -> Precision:
     return _HALF.get(dtype, "fp32")
 
 
-def graph_paths(name: str, root: Path, variant: str | None) -> tuple[Path, list[Path], list[Path]]:
-    """An export's folder, the graphs to run, and all the graphs that it holds."""
+def graph_paths(
+    name: str, root: Path, variant: str | None, sidecars: Callable[[Path], Iterable[str]] = lambda _: ()
+) -> tuple[Path, list[Path], list[Path]]:
+    """An export's folder, the graphs to run, and all the graphs that it holds. `sidecars` reads a graph's."""
     path = local(name, root)
     if path.is_file():
         return path.parent, [path], [path]
@@ -188,13 +226,22 @@ def graph_paths(name: str, root: Path, variant: str | None) -> tuple[Path, list[
         if not (found := _graphs_among(path, path.rglob("*"))):
             refuse_converted("onnx", path)
         return path, find_graphs(path, variant), found
-    folder = _download("onnx", name, root, None, list(CONFIG_PATTERNS))
-    # A repository often holds many precisions, of which only one is wanted.
-    files = _hub_files(name, folder)
-    graphs = choose_graphs(folder, files, variant)
-    stems = [graph.relative_to(folder).with_suffix("").as_posix() for graph in graphs]
-    _download("onnx", name, root, None, [stem + ending for stem in stems for ending in (".onnx*", ".weights", ".data")])
-    return folder, graphs, _graphs_among(folder, files)
+    repository = _repository("onnx", name, None, root)
+    if repository.path in repository.files:
+        folder, graphs, found = repository.path.parent, [repository.path], [repository.path]
+    else:
+        # A repository often holds many precisions, of which only one is wanted.
+        folder = repository.path
+        files = [file for file in repository.files if folder in file.parents]
+        graphs, found = choose_graphs(folder, files, variant), _graphs_among(folder, files)
+    # transformers.js keeps its configs above its `onnx` folder.
+    configs = repository.configs_in([folder, folder.parent, *(graph.parent for graph in graphs)])
+    repository.fetch([*configs, *graphs])
+    if not (data := [graph.parent / sidecar for graph in graphs for sidecar in sidecars(graph)]):
+        return folder, graphs, found
+    repository.fetch_unlinked([*configs, *graphs, *filter(repository.holds, data)])
+    unlinked = repository.unlinked
+    return unlinked(folder), list(map(unlinked, graphs)), list(map(unlinked, found))
 
 
 def _graphs_among(folder: Path, files: Iterable[Path]) -> list[Path]:
@@ -204,20 +251,6 @@ def _graphs_among(folder: Path, files: Iterable[Path]) -> list[Path]:
 
 def visible(folder: Path, files: Iterable[Path]) -> list[Path]:
     return sorted(file for file in files if not any(part.startswith(".") for part in file.relative_to(folder).parts))
-
-
-def _hub_files(name: str, snapshot: Path) -> list[Path]:
-    """Where the repository's files will lie; without the network, those that are there."""
-    from huggingface_hub import list_repo_files
-    from huggingface_hub.errors import HfHubHTTPError
-
-    try:
-        return [snapshot / file for file in list_repo_files(name, revision=snapshot.name)]
-    except HfHubHTTPError as error:
-        raise CannotCheckError(f"{name}: the Hugging Face Hub does not list its files: {describe(error)}") from None
-    except Exception:
-        # The Hub's client has no one class for a network that is down or switched off.
-        return list(snapshot.rglob("*"))
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -1,10 +1,8 @@
 """Loads and saves a checkpoint with transformers."""
 
 import copy
-import tempfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,23 +53,11 @@ def load_model(family: Family, folder: Path, dtype: torch.dtype | str = torch.fl
     return Loaded(model, {name: state[name] for name in sorted(info["missing_keys"]) if name in state})
 
 
-@contextmanager
-def _without_adapter(folder: Path) -> Iterator[Path]:
-    # With an adapter beside the weights, transformers attaches it and stops reporting missing base weights.
-    if not (folder / ADAPTER_CONFIG).exists():
-        yield folder
-        return
-    with tempfile.TemporaryDirectory() as view:
-        for file in folder.iterdir():
-            if not file.name.startswith("adapter_"):
-                (Path(view) / file.name).symlink_to(file.absolute())
-        yield Path(view)
-
-
 def load_weights(family: Family, folder: Path, **options: Any) -> Loaded:
     """In fp32, and without any adapter that lies in the folder."""
-    with _without_adapter(folder) as weights:
-        return load_model(family, weights, **options)
+    # With an adapter beside the weights, transformers attaches it and stops reporting missing base weights.
+    # So it is sent to look for one where there is none.
+    return load_model(family, folder, adapter_kwargs={"subfolder": "config.json"}, **options)
 
 
 def load_base(family: Family) -> Loaded:

@@ -177,6 +177,10 @@ class FrontEnd:
         """The tokenizer's tables. The one that ids are decoded with comes first."""
         return {"the tokenizer": {number: token for token, number in self.tokenizer.get_vocab().items()}}
 
+    def added_ids(self) -> set[int]:
+        """Of the tokens that are not part of the learned vocabulary."""
+        return set(self.tokenizer.added_tokens_decoder)
+
     def base_tokens(self) -> int:
         """The size of the base model's own tokenizer, if it has one."""
         folder = ModelFiles.found_in([self.folder]).tokenizer
@@ -184,7 +188,7 @@ class FrontEnd:
 
     def check_tokenizer(self) -> None:
         known, size = len(self.tokenizer), self.config.get_text_config(decoder=True).vocab_size or 0
-        if known - len(self.tokenizer.added_tokens_decoder) < _FEWEST_WORDS and known < size - _FEWEST_WORDS:
+        if known - len(self.added_ids()) < _FEWEST_WORDS and known < size - _FEWEST_WORDS:
             raise CannotCheckError(
                 f"{self.files.tokenizer or self.folder}: its tokenizer knows {known} of the model's {size} tokens, "
                 "so every text would be empty. Copy its vocabulary (tokenizer.json, say) into the folder."
