@@ -9,9 +9,12 @@ from typing import Literal
 import numpy as np
 
 from harness.arrays import Array, Tensors
+from harness.errors import ShapeError
 
 HIDDEN = "hidden"
 """Among an encoder's outputs: its main one."""
+LENGTHS = "frames of each row"
+"""Among them too, if its decoder stops by them."""
 
 _ARRAYS = ("logits", "base_logits", "detection_logits", "alignment")
 _FACTS = ("prompt", "path", "outcome", "no_speech", "times")
@@ -93,6 +96,14 @@ class Call:
 
 def encoded_as(hidden: Array | None) -> Tensors:
     return {} if hidden is None else {HIDDEN: hidden}
+
+
+def without_padding(frames: Array, lengths: Array) -> Array:
+    """[batch, frames, width], cut to its longest row. Padding holds anything, so a row's last frame takes its place."""
+    if lengths.max() > frames.shape[1]:
+        raise ShapeError(f"the encoder gives {frames.shape[1]} frames, and {lengths.max()} are to be read")
+    places = np.minimum(np.arange(max(lengths.max(), 1)), np.maximum(lengths[:, None] - 1, 0))
+    return np.take_along_axis(frames, places[:, :, None], axis=1)
 
 
 Keep = Callable[[Call], None]

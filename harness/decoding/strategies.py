@@ -1,7 +1,7 @@
 """A strategy for each kind of decoding. A family chooses one, and no other code asks which it is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import cycle, groupby, islice
 from typing import ClassVar, Protocol, runtime_checkable
@@ -12,7 +12,7 @@ from harness.arrays import Array, Tensors
 from harness.decoding.rules import Rules, Search
 from harness.decoding.search import Decoded, Steps, beam_search, greedy_search
 from harness.errors import CannotCheckError
-from harness.recording import Call
+from harness.recording import Call, without_padding
 from harness.trace import FRAMES, TIE_BAND, TOKENS, StepKind, Stop
 
 _LONGEST_PROBE = 1024
@@ -34,6 +34,8 @@ class Searches(Protocol):
 class Decoding(ABC):
     steps: ClassVar[StepKind]
     beams = 1
+    heads: Mapping[str, slice] = {"token": slice(None)}
+    """The parts of a step's logits that each make one choice."""
 
     @abstractmethod
     def decode(self, model: Forced, features: Tensors, prompt: list[int]) -> Decoded: ...
@@ -44,6 +46,14 @@ class Decoding(ABC):
 
     @abstractmethod
     def tokens(self, path: list[int]) -> list[int]: ...
+
+    def token(self, step: int) -> int:
+        """The id that an entry of a path chose."""
+        return step
+
+    def is_same(self, one: list[int], other: list[int]) -> bool:
+        """Whether two paths give the user the same result."""
+        return self.tokens(one) == self.tokens(other)
 
     @abstractmethod
     def stop(self, path: list[int]) -> Stop: ...
@@ -71,7 +81,12 @@ class Ctc(Decoding):
     """One pass gives a label for every frame."""
 
     blank: int
+    frames: Callable[[Tensors], Array] | None = None
+    """How many frames of each row are no padding, if the model drops the others."""
     steps = FRAMES
+
+    def without_padding(self, features: Tensors, logits: Array) -> Array:
+        return without_padding(logits, self.frames(features)) if self.frames else logits
 
     def decode(self, model: Forced, features: Tensors, prompt: list[int]) -> Decoded:
         return Decoded(model.logits([], [])[0].argmax(-1).tolist())
@@ -111,14 +126,17 @@ class Autoregressive(Decoding):
     def __post_init__(self) -> None:
         self.beams = self.rules.num_beams
 
-    def decode(self, model: Forced, features: Tensors, prompt: list[int]) -> Decoded:
-        if isinstance(model, Searches):
-            return Decoded(model.search(self.search(features, prompt)))
+    def require_support(self) -> None:
         if self.unsupported:
             raise CannotCheckError(
                 f"our decode loop does not implement {', '.join(self.unsupported)}. Turn it off in `generate`, "
                 "or check only `merged` and whole runtimes."
             )
+
+    def decode(self, model: Forced, features: Tensors, prompt: list[int]) -> Decoded:
+        if isinstance(model, Searches):
+            return Decoded(model.search(self.search(features, prompt)))
+        self.require_support()
         return (beam_search if self.beams > 1 else greedy_search)(
             steps_of(model), prompt, self.search(features, prompt)
         )

@@ -1,6 +1,6 @@
 """A part of a torch model as a graph. The module that runs here is the module that is exported."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +40,12 @@ class TorchGraph(torch.nn.Module):
         compute: Callable[..., Sequence[torch.Tensor]],
         examples: dict[str, Example],
         output_names: list[str],
+        file_name: str | None = None,
+        beside: Mapping[str, str] | None = None,
     ) -> None:
+        """A layout may fix the graph's `file_name`, and need texts `beside` it, by the names of their files."""
         super().__init__()
+        self.file_name, self._beside = file_name, beside or {}
         self.model = model
         self.compute = compute
         self.examples = examples
@@ -74,6 +78,8 @@ class TorchGraph(torch.nn.Module):
         strip_metadata(program.model)
         # A protobuf cannot pass 2 GB.
         program.save(file, external_data=size > 1 << 30)
+        for name, text in self._beside.items():
+            file.with_name(name).write_text(text, encoding="utf-8", newline="\n")
 
 
 def strip_metadata(model: Any) -> None:
