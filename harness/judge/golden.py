@@ -1,10 +1,10 @@
 """What `native` says now against what was recorded."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 
 from harness.judge.criterion import ACCEPT_TIES
-from harness.judge.wer import Counts, Scorer, wer_finding
+from harness.judge.wer import Counts, Scorer, total, wer_finding
 from harness.results import NATIVE, Code, Finding, Golden, GoldenCase, WordErrors
 from harness.trace import Trace
 from harness.wording import count, names, side_by_side
@@ -72,6 +72,18 @@ def comparable_errors(old: Golden, new: Golden, scorer: Scorer, allow_ties: bool
     return counts
 
 
+def wer_change(scorer: Scorer, old: Golden, new: Golden) -> list[str]:
+    """A line with the golden's WER and native's now, if a text differs on the clips that can be compared."""
+    before = comparable_errors(old, new, scorer, allow_ties=False)
+    if all(old.cases[case].text == new.cases[case].text for case in before):
+        return []
+    was, now = total(before.values()), total(new.cases[case].word_errors or before[case] for case in before)
+    return [
+        f"WER was {was.rate:.2%} in the golden and is {now.rate:.2%} now "
+        f"({was.errors} to {now.errors} errors in {count(len(before), 'case')})."
+    ]
+
+
 def case_change(old: GoldenCase | None, new: GoldenCase, same_normaliser: bool) -> list[str]:
     """What differs, as the lines of a message."""
     if old is None:
@@ -107,7 +119,7 @@ def suite_changes(old: Golden, new: Golden) -> list[str]:
 
 
 def golden_findings(
-    old: Golden | None, new: Golden, all_cases: set[str], allow_ties: bool
+    old: Golden | None, new: Golden, all_cases: set[str], allow_ties: bool, wer: Sequence[str] = ()
 ) -> tuple[list[Finding], dict[str, str]]:
     """The findings, and a message for each case that differs."""
 
@@ -147,7 +159,7 @@ def golden_findings(
         )
         findings.append(finding("long-form-changed", [headline, f"Record them once more with {UPDATE}."], recut))
     if others:
-        lines = list(changes[others[0]])
+        lines = [*changes[others[0]], *wer]
         if changed := suite_changes(old, new):
             lines.append(f"Changed since the golden was recorded: {', '.join(changed)}.")
         elif software := [name for name, value in old.environment.items() if new.environment.get(name) != value]:

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from harness.clips.case import Case
 from harness.judge.candidate import CandidateJudge, transcript_result
-from harness.judge.golden import comparable_errors, golden_case, golden_findings, is_recordable, regression
+from harness.judge.golden import comparable_errors, golden_case, golden_findings, is_recordable, regression, wer_change
 from harness.judge.wer import OVERALL, Counts, Scorer, wer_finding
 from harness.results import NATIVE, CaseInfo, Finding, Golden, Normaliser, PipelineResult, Stage, SuiteResult, Verdict
 from harness.specs import CandidateSpec, Limits
@@ -187,7 +187,8 @@ class SuiteJudge:
         facts, allow_ties = self._facts, self._facts.limits.allow_ties
         if not facts.has_golden_file:
             return [], {}
-        findings, changed = golden_findings(facts.golden, self._now, {case.id for case in facts.cases}, allow_ties)
+        wer = wer_change(self._scorer, facts.golden, self._now) if facts.golden else []
+        findings, changed = golden_findings(facts.golden, self._now, {case.id for case in facts.cases}, allow_ties, wer)
         return findings + (
             regression(self._scorer, facts.golden, self._now, allow_ties) if facts.golden else []
         ), changed

@@ -204,6 +204,8 @@ def load_config(file: Path) -> Config:
         ) from None
     except (OSError, UnicodeError) as error:
         raise CannotCheckError(f"{file}: cannot be read as UTF-8 text: {error}") from None
+    except RecursionError:
+        raise CannotCheckError(f"{file}: its brackets are nested too deeply to be read.") from None
     except tomllib.TOMLDecodeError as error:
         raise CannotCheckError(
             f"{file}: is not valid TOML: {error}. Text needs quotes, and a path with backslashes single ones."
