@@ -75,7 +75,7 @@ def _odd_prompt_tokens(rules: DecodingRules, reference: Family) -> list[str]:
 def _vocabulary_difference(own: Family, reference: Family) -> str | None:
     truths = reference.vocabularies()
     # Runtimes list added tokens elsewhere, or not at all.
-    added = set(reference.tokenizer.added_tokens_decoder)
+    added = reference.added_ids()
     trained_in = set(range(reference.base_tokens(), len(reference.tokenizer)))
     tables = [
         (label, table, truths["the tokenizer"], added) for label, table in own.own.export_config.vocabularies.items()

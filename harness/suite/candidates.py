@@ -24,7 +24,7 @@ from harness.specs import (
 )
 from harness.suite import sources
 from harness.suite.config import Artefact, Extra, Suite
-from harness.suite.inventory import Inventory, read_graph, with_sidecars
+from harness.suite.inventory import Inventory, read_graph, signature, with_sidecars
 
 
 class _Common(TypedDict):
@@ -81,7 +81,7 @@ class Candidates:
             label = table.python or Path((table.command or [""])[0]).name
             return ExternalSpec(**common, description=label, python=table.python, command=tuple(table.command or ()))
         if table.merged:
-            folder = self._files.weights(name, sources.Named("merged", table.merged))
+            folder = self._checkpoint(name, table.merged)
             return CheckpointSpec(**common, description=table.merged, folder=folder, checkpoint=folder)
         graphs = replace(graphs, user_graphs=table.graphs)
         return (
@@ -105,8 +105,10 @@ class Candidates:
         )
 
     def _merged_folder(self) -> Path | None:
-        merged = self._suite.merged
-        return self._files.weights("merged", sources.Named("merged", merged)) if merged else None
+        return self._checkpoint("merged", self._suite.merged) if self._suite.merged else None
+
+    def _checkpoint(self, pipeline: str, name: str) -> Path:
+        return self._files.weights(pipeline, sources.Named("merged", name, language=self._reference.settings.language))
 
     def _torch_graphs(self, spec: GraphsSpec, description: str) -> GraphsSpec:
         """Of the user's merged checkpoint, or of our own."""
@@ -142,7 +144,9 @@ class Candidates:
 
     def _export(self, spec: GraphsSpec, table: Artefact) -> GraphsSpec:
         assert table.onnx
-        folder, paths, found = sources.graph_paths(table.onnx, self._root, table.variant)
+        folder, paths, found = sources.graph_paths(
+            table.onnx, self._root, table.variant, lambda graph: signature(graph, self._cache).sidecars
+        )
         files = without_other_variants([read_graph(path, self._cache) for path in paths], table.variant)
         label = table.onnx + (f" ({table.variant})" if table.variant else "")
         label += ", with your graphs" if spec.user_graphs else ""

@@ -23,7 +23,7 @@ _SPEECH_RATE = 8000
 _GRAPH_FILE = TypeAdapter(GraphFile)
 
 
-def read_graph(file: Path, cache: Cache) -> GraphFile:
+def signature(file: Path, cache: Cache) -> GraphFile:
     sources.require_real(file)
     name = key("signature", software_key(), cache.digest(file))
     if stored := cache.get(name):
@@ -34,6 +34,12 @@ def read_graph(file: Path, cache: Cache) -> GraphFile:
 
         graph = read_signature(file)
         cache.put(name, _GRAPH_FILE.dump_json(graph))
+    return graph
+
+
+def read_graph(file: Path, cache: Cache) -> GraphFile:
+    """Its signature, once its external data is found to be whole."""
+    graph = signature(file, cache)
     for sidecar, size in graph.sidecars.items():
         if not (data := file.parent / sidecar).is_file():
             raise CannotCheckError(f"{file}: its external data file {sidecar} is missing. Copy it beside the graph.")
