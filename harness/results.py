@@ -259,6 +259,12 @@ class SuiteResult(BaseModel):
     """The plain graphs that were checked where the chosen variant has none."""
     artefacts: dict[str, dict[str, str]] = {}
     """Role (`model`, `adapter`, a pipeline's name) to file name to SHA-256."""
+    clip_files: dict[str, str] = {}
+    """The SHA-256 of the manifests, then of the clips that ran, by their paths from the clips' folder."""
+    cases_digest: str | None = None
+    """Of the id, input, reference text and languages of every case that ran, whichever files hold them."""
+    rerun_folder: str | None = None
+    """Where the cases' `rerun` commands are to be run."""
     cases: dict[str, CaseInfo] = {}
     pipelines: dict[str, PipelineResult] = {}
     """In the order in which they run, `native` first."""

@@ -147,5 +147,5 @@ def test_a_transcript_that_the_output_cannot_encode_is_escaped(tmp_path):
 
 def test_the_rerun_command_of_a_case_runs_only_that_case(tmp_path):
     outcome = check(tmp_path, "--no-probes", model=MARIAN, clips=write_clips(tmp_path, *SENTENCES), pipelines="native")
-    again = equiv(tmp_path, *shlex.split(outcome.suite.cases["es_2"].rerun)[1:])
+    again = equiv(tmp_path, *shlex.split(outcome.suite.cases["es_2"].rerun)[1:], "--report=reports")
     assert (again.status, list(again.suite.cases), again.results.complete) == (0, ["es_2"], False)

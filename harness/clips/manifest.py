@@ -123,6 +123,10 @@ def _find_manifests(folder: Path, ancestors: frozenset[Path] = frozenset()) -> l
     return manifests
 
 
+def manifests_of(path: Path) -> list[Path]:
+    return _find_manifests(path) if path.is_dir() else [path]
+
+
 def _own_manifests(folder: Path, entries: list[Path]) -> list[Path]:
     if recordings := [entry for entry in entries if entry.name.lower() == "wav.scp"]:
         return recordings[:1]

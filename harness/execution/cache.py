@@ -195,6 +195,9 @@ class FileWatch:
         self._seen[file] = _stamp(file), cache.digest(file)
         return self._seen[file][1]
 
+    def seen_digest(self, file: Path) -> str:
+        return self._seen[file][1]
+
     def without(self, files: Iterable[Path | None]) -> "FileWatch":
         narrower, unwatched = FileWatch(), set(files)
         narrower._seen = {file: seen for file, seen in self._seen.items() if file not in unwatched}

@@ -166,7 +166,7 @@ class LogitsCriterion(Criterion):
         return f"{words}, after {after[-40:]!r}" if after else words
 
     def _size(self, case: str, error: float) -> str:
-        return f"error {error:.2g} (tolerance {self.tolerance(case):.2g})"
+        return f"error {error:.2g} (tolerance {self.tolerance(case):.3g})"
 
     def _output_differs(self, case: str, step: int) -> Fault:
         """A lone graph's steps are its outputs."""

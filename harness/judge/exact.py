@@ -83,7 +83,7 @@ class Exact(LogitsCriterion):
         return None if self.limits.allow_ties else Fault("tie", stage, headline, details, step, ACCEPT_TIES)
 
     def language_fault(self, case: str, flip: LanguageFlip, where: str) -> Fault | None:
-        details = [where, f"native scores the two {flip.gap:.2g} apart (tolerance {self.tolerance(case):.2g})"]
+        details = [where, f"native scores the two {flip.gap:.2g} apart (tolerance {self.tolerance(case):.3g})"]
         if flip.gap <= self.tolerance(case):
             return self._tie("prompt", "languages", details)
         return Fault("language-differs", "prompt", "it detects another language than native", details)
@@ -107,7 +107,7 @@ class Exact(LogitsCriterion):
         flips = [ours.divergence for ours, theirs in pairs if ours.tokens != theirs.tokens]
         gap = self.run.beam_gaps.get(case, max((one.gap if one else math.inf for one in flips), default=math.inf))
         what, place = "beams" if case in self.run.beam_gaps else "tokens", self.place(flip.step, flip.after)
-        details = [f"{place}: native scores the two {what} {gap:.2g} apart (tolerance {tolerance:.2g})"]
+        details = [f"{place}: native scores the two {what} {gap:.2g} apart (tolerance {tolerance:.3g})"]
         # Each of the two logits may be off by the tolerance, and by no more.
         if gap > 2 * tolerance:
             return Fault("tokens-differ", "rules", _OTHER_RULES, details, flip.step)

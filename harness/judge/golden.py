@@ -90,7 +90,7 @@ def case_change(old: GoldenCase | None, new: GoldenCase, same_normaliser: bool) 
         return ["this case is not in the golden"]
     why = [
         f"its {label} has changed since it was recorded"
-        for label, name in (("input", "input"), ("language", "language"), ("reference text", "reference_text"))
+        for label, name in (("input", "input"), ("language", "language"), ("human transcript", "reference_text"))
         if getattr(old, name) != getattr(new, name)
     ]
     if old.text != new.text:
@@ -107,7 +107,7 @@ def case_change(old: GoldenCase | None, new: GoldenCase, same_normaliser: bool) 
                 *why,
             ]
     if old.reference_text != new.reference_text or (same_normaliser and old.word_errors != new.word_errors):
-        return ["the golden's reference text or word errors are out of date", *why]
+        return ["the golden's human transcript or word errors are out of date", *why]
     return []
 
 

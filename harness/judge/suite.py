@@ -126,7 +126,7 @@ class SuiteJudge:
         if limit is not None and len(self._cases) == len(self._facts.cases) and not repeats_native:
             rates = {group: summary.wer for group, summary in self._scorer.summaries(counts, {}).items()}
             groups = [f"{group}: {wer:.1%} (max_wer {limit:.1%})" for group, wer in rates.items() if wer > limit]
-            groups += ["no clip has a reference text"] if self._scorer.unscored else []
+            groups += ["no clip has a human transcript"] if self._scorer.unscored else []
             findings += wer_finding("wer-limit", name, "its WER is not within max_wer", groups)
         return findings
 
@@ -199,7 +199,7 @@ class SuiteJudge:
             case: cases[case].model_copy(update={"status": "fail", "stage": "golden", "message": message})
             for case, message in changed.items()
         }
-        return PipelineResult(description="the reference", cases=cases | failed)
+        return PipelineResult(description="the trained model, run stock", cases=cases | failed)
 
     def _concluded(self, name: str, result: PipelineResult, counts: Counts, findings: list[Finding]) -> PipelineResult:
         run, own = self._observations.pipelines[name], [finding for finding in findings if finding.pipeline == name]
@@ -235,6 +235,6 @@ class SuiteJudge:
     def _not_checked(self) -> Iterator[str]:
         yield from (f"{case} was not run: {why}" for case in self._order if (why := self._native[case].not_applicable))
         if not self._facts.has_golden_file:
-            yield "No golden: a change in the reference itself, or in its WER, would not show."
+            yield "No golden: a change in the trained model's own transcripts, or in its WER, would not show."
         if unscored := sum(case.reference_text is None for case in self._cases):
-            yield f"No WER for {count(unscored, 'case')} without a reference text."
+            yield f"No WER for {count(unscored, 'case')} without a human transcript."

@@ -120,13 +120,13 @@ def test_max_wer_without_reference_texts_fails(tmp_path):
     with edited_rows(tmp_path) as rows:
         for row in rows.values():
             del row["target_text"]
-    assert "no clip has a reference text" in run(tmp_path).output
+    assert "no clip has a human transcript" in run(tmp_path).output
 
 
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"target_text": "Quite another text."}, "reference text has changed"),
+        ({"target_text": "Quite another text."}, "human transcript has changed"),
         ({"source_text": "Buenos días."}, "input"),
     ],
 )
