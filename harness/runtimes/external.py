@@ -8,14 +8,14 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable
-from contextlib import chdir
+from contextlib import chdir, nullcontext
 from dataclasses import replace
 from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
 from harness.arrays import Source
-from harness.clips.audio import inspect_audio, wav_bytes
+from harness.clips.audio import audio_file, inspect_audio, wav_bytes
 from harness.clips.case import Case
 from harness.errors import CandidateError, CannotCheckError, describe
 from harness.runtimes.offers import Host
@@ -46,7 +46,8 @@ class ExternalRuntime:
                     with chdir(self._spec.root):
                         return self._call(source, wav, case.language)
                 text = source if isinstance(source, str) else ""
-                return self._command({"audio": wav, "file": case.path, "text": text, "language": case.language or ""})
+                with audio_file(case) if self.reads_the_file else nullcontext() as file:
+                    return self._command({"audio": wav, "file": file, "text": text, "language": case.language or ""})
         except CannotCheckError:
             raise
         except (Exception, SystemExit) as error:
@@ -57,7 +58,9 @@ class ExternalRuntime:
 
     def _check_placeholders(self, case: Case) -> None:
         unfit, fit = (["{audio}", "{file}"], "{text}") if case.kind == "text" else (["{text}"], "{audio}")
-        if case.offset or case.duration:
+        if case.channels:
+            unfit.append("{file}")
+        elif case.offset or case.duration:
             # A manifest's duration is often just the file's own, rounded.
             whole = inspect_audio(replace(case, offset=0.0, duration=None))
             if whole - inspect_audio(case) > 0.1:
