@@ -29,9 +29,9 @@ def _module_name(model: Path, adapter: Path | None) -> str:
     # An adapter may have put a CTC head on a model that was only pretrained.
     trained_as = (read_json(adapter / ADAPTER_CONFIG).get("auto_mapping") or {}) if adapter else {}
     classes = [*(config.get("architectures") or ()), trained_as.get("base_model_class", "")]
-    if any(name.endswith("ForCTC") for name in classes):
-        return "ctc"
     model_type = str(config.get("model_type"))
+    if any(name.endswith("ForCTC") for name in classes):
+        return model_type if model_type.endswith("_ctc") and model_type in supported() else "ctc"
     return model_type if model_type in supported() else _FALLBACK
 
 

@@ -118,7 +118,7 @@ class Tasks:
         self._set_up_torch()
         graphs = _once("export", lambda: exportable_graphs(self.reference, checkpoint))
         if role in graphs:
-            graphs[role].export(folder / graph_file_name(role, len(graphs)))
+            graphs[role].export(folder / (graphs[role].file_name or graph_file_name(role, len(graphs))))
         return Record()
 
     def _comparison(self, spec: CandidateSpec, profile: ReferenceProfile) -> "Comparison":

@@ -15,7 +15,7 @@ from harness.graphs.protocol import ModelShape
 from harness.graphs.torch_graph import TorchGraph
 from harness.recording import Call
 from harness.specs import GraphRole
-from harness.trace import DecodingRules, Window
+from harness.trace import DecodingRules, Probe, Window
 
 Model = Any
 """A transformers model. Their classes share no interface that a type checker could hold us to."""
@@ -57,10 +57,18 @@ class Family(FrontEnd, ABC):
         window.tokens, window.stop = self.decoding.tokens(path), self.decoding.stop(path)
         window.text = self.text(window.tokens)
         if self.decoding.steps.has_decoder:
-            window.pieces = [self.tokenizer.decode([token]) for token in path]
+            window.pieces = [self.tokenizer.decode([self.decoding.token(step)]) for step in path]
 
     def decoding_rules(self) -> DecodingRules:
         return DecodingRules()
+
+    @property
+    def gives_timestamps(self) -> bool:
+        """Whether the suite asks for them."""
+        return False
+
+    def probes(self, usual: list[Probe]) -> list[Probe]:
+        return usual
 
     def notes(self) -> list[str]:
         return []
