@@ -6,9 +6,10 @@ from functools import partial
 from itertools import filterfalse
 
 from harness.clips.case import is_probe
+from harness.clips.validation import former_ids, nfc
 from harness.errors import CannotCheckError, explain
 from harness.execution.cache import Cache, open_cache
-from harness.goldens import golden_header, read_golden
+from harness.goldens import golden_header, read_golden, with_current_ids
 from harness.judge.suite import Checked, SuiteFacts, SuiteJudge
 from harness.phases.attachments import Attachments
 from harness.phases.shard import Shard, run_shard
@@ -41,6 +42,8 @@ def _check(
     suite, golden_file = config.suites[name], config.golden_path(name)
     golden = read_golden(golden_file) if golden_file else None
     whole = outline(config, name)
+    former = former_ids(whole.cases)
+    selection = replace(selection, cases=frozenset(former.get(case, nfc(case)) for case in selection.cases))
     _require_known(filterfalse(is_probe, selection.cases), [case.id for case in whole.cases])
     plan = Planner(config, name, cache).plan(replace(whole, pipelines=list(filter(selection.runs, whole.pipelines))))
     attachments = Attachments(config, name, plan, options, cache)
@@ -70,7 +73,7 @@ def _check(
         normaliser=suite.normaliser,
         header=header,
         has_golden_file=bool(golden_file),
-        golden=golden,
+        golden=golden and with_current_ids(golden, plan.cases),
         updates_golden=options.update and header.complete,
         accept_regression=options.accept_regression,
     )

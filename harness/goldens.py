@@ -8,11 +8,12 @@ from pathlib import Path, PurePath
 from pydantic import ValidationError
 
 from harness.clips.case import Case
+from harness.clips.validation import former_ids, nfc
 from harness.errors import CannotCheckError
-from harness.execution.cache import Cache, default_root, key
+from harness.execution.cache import key
 from harness.execution.machine import environment
-from harness.files import write_atomically
-from harness.judge.golden import DIGEST_LENGTH, is_recordable, regression, suite_changes
+from harness.files import TOO_DEEP, remove_partials, sha256, write_atomically
+from harness.judge.golden import DIGEST_LENGTH, is_recordable, regression, suite_changes, wer_change
 from harness.judge.normalise import normaliser_name
 from harness.judge.wer import Scorer
 from harness.results import Finding, Golden, Results, SuiteResult
@@ -47,6 +48,17 @@ def read_golden(file: Path) -> Golden | None:
         raise CannotCheckError(f"{file}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}. {remedy}") from None
     except (OSError, ValueError) as error:
         raise CannotCheckError(f"{file}: cannot be read as JSON: {error}. {remedy}") from None
+    except RecursionError:
+        raise CannotCheckError(f"{file}: {TOO_DEEP} {remedy}") from None
+
+
+def with_current_ids(golden: Golden, cases: list[Case]) -> Golden:
+    """The golden with each case under the id that it has now, if it was recorded under a former one."""
+    former, renamed = former_ids(cases), {}
+    for name, entry in golden.cases.items():
+        current = former.get(name, nfc(name))
+        renamed[name if current in golden.cases or current in renamed else current] = entry
+    return golden.model_copy(update={"cases": dict(sorted(renamed.items()))})
 
 
 def golden_text(golden: Golden) -> str:
@@ -84,60 +96,71 @@ def record_goldens(config: Config, results: Results, accept_regression: bool) ->
         file = config.golden_path(name)
         if name not in config.suites or not file:
             reason: str | None = f"{config.file} has no such suite"
-        else:
-            findings = [finding for finding in results.findings if finding.suite == name]
-            reason = _refusal(config, name, result, findings, accept_regression)
+        elif not (reason := _unfinished(result, [one for one in results.findings if one.suite == name])):
+            assert result.golden
+            suite, cases = config.suites[name], cases_of(config, name)
+            new = with_current_ids(result.golden, cases)
+            reason = _outdated(suite, cases, result, new)
+            if not (reason or accept_regression):
+                reason = _regression(file, suite, cases, new)
+            if not reason:
+                said += _record(file, suite, cases, new)
         if reason:
             said.append(f"{name}: golden not updated: {reason}")
             recorded_all = False
-        else:
-            assert file
-            assert result.golden
-            said += _record(file, result.golden)
     return said, recorded_all
 
 
-def _refusal(
-    config: Config, name: str, result: SuiteResult, findings: list[Finding], accept_regression: bool
-) -> str | None:
-    """Why this result must not become the golden. It may have been made elsewhere, or before an edit."""
+def _unfinished(result: SuiteResult, findings: list[Finding]) -> str | None:
     if result.error:
         return "the suite could not be checked"
     if not (result.complete and result.golden):
         return "only part of the suite ran"
-    blocking = [finding for finding in findings if not is_recordable(finding, accept_regression=True)]
-    if blocking:
+    if blocking := [finding for finding in findings if not is_recordable(finding, accept_regression=True)]:
         return f"the pipeline {blocking[0].pipeline} fails at `{blocking[0].stage}`. Fix that first."
-    suite, file, cases = config.suites[name], config.golden_path(name), cases_of(config, name)
-    if changed := suite_changes(golden_header(suite, result.artefacts), result.golden):
+    return None
+
+
+def _outdated(suite: Suite, cases: list[Case], result: SuiteResult, golden: Golden) -> str | None:
+    """The run may have been made elsewhere, or before an edit."""
+    if changed := suite_changes(golden_header(suite, result.artefacts), golden):
         return f"the run was made with another {', '.join(changed)} than the suite has now. Run it again."
-    if changed := _other_inputs(cases, result.golden):
+    if changed := _other_inputs(cases, golden):
         return f"the run was made with other clips than the suite has now ({names(changed, 8)}). Run it again."
-    # Against the golden as it is now: the run may have had another, or none.
-    old = read_golden(file) if file and not accept_regression else None
-    if old and (found := regression(Scorer(cases, suite.normaliser), old, result.golden, suite.allow_ties)):
-        return found[0].message
     return None
 
 
 def _other_inputs(cases: list[Case], golden: Golden) -> list[str]:
     """The cases that are not, here and now, what they were in that run."""
-    digests = input_digests(cases, Cache(default_root()).digest)
+    digests = input_digests(cases, sha256)
     here = {case.id: (digests[case.id][:DIGEST_LENGTH], case.reference_text, case.language) for case in cases}
     there = {name: (entry.input, entry.reference_text, entry.language) for name, entry in golden.cases.items()}
     return [name for name in here | there if here.get(name) != there.get(name)]
 
 
-def _record(file: Path, golden: Golden) -> list[str]:
+def _regression(file: Path, suite: Suite, cases: list[Case], new: Golden) -> str | None:
+    """Against the golden as it is now: the run may have had another, or none."""
+    if not (old := read_golden(file)):
+        return None
+    found = regression(Scorer(cases, suite.normaliser), with_current_ids(old, cases), new, suite.allow_ties)
+    return found[0].message if found else None
+
+
+def _record(file: Path, suite: Suite, cases: list[Case], golden: Golden) -> list[str]:
     """Gives what changed, a line each."""
-    old = read_golden(file)
-    if old and old.cases == golden.cases and not suite_changes(old, golden):
+    remove_partials(file)
+    stored = read_golden(file)
+    if stored and stored.cases == golden.cases and not suite_changes(stored, golden):
         return [f"{file.name} is up to date"]
     write_atomically(file, golden_text(golden).encode())
     lines = [f"recorded {count(len(golden.cases), 'case')} in {file.parent.name}/{file.name}"]
-    if not old:
+    if not stored:
         return lines
-    changes = [f"changed: {name}" for name in suite_changes(old, golden)]
+    old = with_current_ids(stored, cases)
+    changes = wer_change(Scorer(cases, suite.normaliser), old, golden)
+    changes += [f"changed: {name}" for name in suite_changes(old, golden)]
+    if renamed := [case for case in old.cases if case not in stored.cases]:
+        changes.append(f"renamed {count(len(renamed), 'case')}: {names(renamed)}")
     changes += [f"removed {case}" for case in old.cases if case not in golden.cases]
     for case, new in golden.cases.items():
         if case not in old.cases:

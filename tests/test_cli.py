@@ -3,6 +3,8 @@
 import os
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -57,6 +59,20 @@ def test_accept_records_from_an_artefact_without_the_model(tmp_path):
     outcome = equiv(laptop, "accept", (laptop / "reports").rename(laptop / "artefact"))
     assert outcome.status == 0, outcome.output
     assert golden_file(laptop).read_bytes() == record(ci).read_bytes()
+
+
+@pytest.mark.parametrize("killed_at", ["fsync", "replace"])
+def test_a_killed_accept_leaves_nothing_among_the_goldens(tmp_path, killed_at):
+    write_project(tmp_path)
+    run(tmp_path)
+    script = f"import os; os.{killed_at} = lambda *_: os.kill(os.getpid(), 9); from harness.cli import main; main()"
+    assert subprocess.run([sys.executable, "-c", script, "accept"], cwd=tmp_path).returncode == -9
+    folder = golden_file(tmp_path).parent
+    if killed_at == "fsync" and sys.platform == "linux":
+        assert not any(folder.iterdir())
+    (folder / ".mine.partial").touch()
+    assert equiv(tmp_path, "accept").status == 0
+    assert sorted(file.name for file in folder.iterdir()) == [".mine.partial", "suite.json"]
 
 
 def partial_run(folder):

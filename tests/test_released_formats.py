@@ -7,14 +7,19 @@ from typing import get_args
 
 import pytest
 
-from devkit.projects import MODELS, REPOSITORY, write_clips, write_suite
+from devkit.projects import MODELS, REPOSITORY, edited_json, our_rows, write_clips, write_rows, write_suite
 from harness.goldens import golden_text, read_golden
 from harness.judge.golden import is_recordable
 from harness.report.html import render_html
 from harness.results import Code, Finding, Results
+from tests.gate import equiv
 from tests.projects import run
 
 RELEASED = Path(__file__).parent / "released" / "format-1"
+FORMER_IDS = {
+    "buenos-d-as-17dc9f14": "buenos-días-17dc9f14",
+    "d-nde-est-la-b0311b6b": "dónde-está-la-estación-b0311b6b",
+}
 
 
 @pytest.mark.parametrize(
@@ -28,6 +33,36 @@ def test_a_golden_loses_nothing_and_still_gates(tmp_path, suite, model, ids):
     write_suite(tmp_path, suite, model=MODELS / model, clips=write_clips(tmp_path, *ids), pipelines=["native"])
     outcome = run(tmp_path)
     assert outcome.status == 0, outcome.output
+
+
+def test_a_golden_with_ids_of_ascii_letters_still_gates_its_texts(tmp_path):
+    shutil.copytree(RELEASED / "golden", tmp_path / "golden")
+    rows = [{name: value for name, value in row.items() if name != "id"} for row in our_rows("es_1", "es_2")]
+    clips = write_rows(tmp_path / "clips.jsonl", rows)
+    write_suite(tmp_path, "text", model=MODELS / "marian-mini", clips=clips, pipelines=["native"])
+    file = tmp_path / "golden" / "text.json"
+    with edited_json(file) as golden:
+        golden["cases"] = dict(zip(FORMER_IDS, golden["cases"].values(), strict=True))
+    outcome = run(tmp_path)
+    assert outcome.status == 0, outcome.output
+    assert list(outcome.suite.cases) == list(FORMER_IDS.values())
+    former, current = next(iter(FORMER_IDS.items()))
+    assert list(run(tmp_path, "--case", former).suite.cases) == [current]
+
+    with edited_json(file) as golden:
+        golden["cases"][former] |= {"text": "Good night.", "word_errors": {"substitutions": 1, "words": 2}}
+    outcome = run(tmp_path)
+    assert [(finding.code, finding.case) for finding in outcome.findings] == [("golden-differs", current)]
+    wer = "WER was 14.29% in the golden and is 0.00% now (1 to 0 errors in 2 cases)."
+    assert wer in outcome.output
+
+    # As if 0.1.1 had made the run too.
+    with edited_json(tmp_path / "reports" / "results.json") as results:
+        golden = results["suites"]["text"]["golden"]
+        golden["cases"] = dict(zip(FORMER_IDS, golden["cases"].values(), strict=True))
+    output = equiv(tmp_path, "accept").output
+    assert wer in output and "renamed 2 cases" in output and "removed" not in output
+    assert list(read_golden(file).cases) == list(FORMER_IDS.values())
 
 
 def test_results_lose_nothing_and_can_be_drawn():

@@ -2,6 +2,10 @@
 
 import base64
 import io
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import soundfile
@@ -9,8 +13,9 @@ import soxr
 from numpy.typing import NDArray
 
 from harness.clips.case import Case
-from harness.clips.files import MAX_CLIP_SECONDS, BadAudioError
-from harness.errors import CannotCheckError
+from harness.clips.files import MAX_CLIP_SECONDS, BadAudioError, is_clip
+from harness.clips.parquet import embedded_bytes
+from harness.errors import CannotCheckError, require_resources
 from harness.results import Preview
 
 # Manifests round their times, and MP3 decoders disagree on the padding.
@@ -34,13 +39,26 @@ def inspect_audio(case: Case) -> float:
     return len(samples) / rate
 
 
+@contextmanager
+def audio_file(case: Case) -> Iterator[Path]:
+    """The file that the clip is in. One that is embedded in a Parquet file is written out for as long as this lasts."""
+    assert case.path is not None
+    if not case.embedded:
+        yield case.path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        name = Path(case.embedded.name)
+        file = Path(folder, "clip" + (name.suffix if is_clip(name) else ""))
+        file.write_bytes(embedded_bytes(case.path, case.embedded))
+        yield file
+
+
 def _decode(case: Case) -> tuple[NDArray[np.float32], int]:
     # Imported here, so that a run that is wholly cached does not load FFmpeg.
     from harness.clips.decoders import open_audio
 
-    assert case.path is not None
     try:
-        with open_audio(case.path) as audio:
+        with audio_file(case) as file, open_audio(file, case.channels) as audio:
             samples = audio.read(*_span(case, audio.frames, audio.rate))
         if not np.isfinite(samples).all():
             raise BadAudioError("has NaN or infinite samples. Export it again from its source.")
@@ -48,8 +66,9 @@ def _decode(case: Case) -> tuple[NDArray[np.float32], int]:
     except BadAudioError as error:
         cause = str(error)
     except OSError as error:
+        require_resources(error)
         cause = f"cannot be read: {error.strerror}. Check the path and its permissions."
-    raise CannotCheckError(f"{case.origin}: {case.path} {cause}")
+    raise CannotCheckError(f"{case.origin}: {'its audio' if case.embedded else case.path} {cause}")
 
 
 def _span(case: Case, frames: int, rate: int) -> tuple[int, int]:

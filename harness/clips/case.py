@@ -12,6 +12,19 @@ CHECK_PREFIX = "check:"
 
 
 @dataclass(frozen=True)
+class Embedded:
+    """Where an audio file lies inside a Parquet file."""
+
+    column: str
+    group: int
+    row: int
+    """Within the row group."""
+    digest: str
+    """The SHA-256 that it would have as a file of its own."""
+    name: str = ""
+
+
+@dataclass(frozen=True)
 class Case:
     id: str
     kind: CaseKind
@@ -27,6 +40,10 @@ class Case:
     language: str | None = None
     """Of the speech, or of a translation's target."""
     source_language: str | None = None
+    channels: tuple[int, ...] | None = None
+    """Those of the file that are averaged. None for all."""
+    embedded: Embedded | None = None
+    """Set if `path` is the Parquet file that holds the audio."""
 
 
 def is_probe(case: str) -> bool:

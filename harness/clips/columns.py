@@ -19,19 +19,23 @@ ID = ("id", "utt_id", "utterance_id")
 LANGUAGE = ("language", "lang", "locale")
 TARGET_LANGUAGE = ("target_language", "target_lang", "tgt_lang", *LANGUAGE)
 SOURCE_LANGUAGE = ("source_language", "source_lang", "src_lang")
+# NeMo's `target_lang` is that of the text, which may be a translation.
+SPOKEN_LANGUAGE = (*LANGUAGE, *SOURCE_LANGUAGE)
 OFFSET = ("offset", "start", "start_time")
 DURATION = ("duration",)
 END = ("end", "end_time")
+TIMING = OFFSET + DURATION + END
 
 INPUT = frozenset(FILE + SOURCE_TEXT)
-KNOWN = INPUT.union(TEXT, TARGET_TEXT, ID, TARGET_LANGUAGE, SOURCE_LANGUAGE, OFFSET, DURATION, END)
+KNOWN = INPUT.union(TEXT, TARGET_TEXT, ID, TARGET_LANGUAGE, SOURCE_LANGUAGE, TIMING)
 
+_LONGEST_NAME = 200
 _BY_LETTERS = {name.replace("_", ""): name for name in sorted(KNOWN)}
 
 
 @lru_cache(maxsize=1024)
 def column_name(header: str) -> str:
     """`File Name`, `file-name` and `fileName` are all `file_name`; `Duration (s)` is `duration`."""
-    bare = re.sub(r"[(\[](s|secs?|seconds)[)\]]", "", header.casefold())
+    bare = re.sub(r"[(\[](s|secs?|seconds)[)\]]", "", header[:_LONGEST_NAME].casefold())
     name = re.sub(r"\W+", "_", bare).strip("_")
     return name if name in KNOWN else _BY_LETTERS.get(name.replace("_", ""), name)

@@ -1,16 +1,18 @@
-"""Cases from layouts that have no table: Kaldi, LibriSpeech, and bare files with a `.txt` beside each."""
+"""Cases from layouts that have no table: Kaldi, LibriSpeech, and bare files with a transcript beside each."""
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from harness.clips.case import Case
 from harness.clips.files import (
+    MAX_TEXT_CHARACTERS,
     FileFinder,
-    exists,
+    folded,
     is_clip,
     is_video,
     kind_of,
@@ -20,6 +22,7 @@ from harness.clips.files import (
     refuse_too_many,
 )
 from harness.clips.rows import parse_seconds, shows_decimal_comma
+from harness.clips.subtitles import is_subtitles, recording_names, whole_text
 from harness.clips.validation import Problems
 from harness.errors import CannotCheckError
 
@@ -33,7 +36,7 @@ class Line(NamedTuple):
 
 def _read_keyed_lines(path: Path, problems: Problems) -> dict[str, Line]:
     """A file of `KEY VALUE` lines."""
-    lines = numbered_lines(read_text(path))
+    lines = numbered_lines(read_text(path), path)
     refuse_too_many(len(lines), path)
     by_key: dict[str, Line] = {}
     for number, text in lines:
@@ -81,7 +84,7 @@ def read_kaldi(folder: Path, problems: Problems) -> list[Case]:
 
 def _recordings(folder: Path, problems: Problems) -> dict[str, Case | None]:
     """None stands for an entry that was refused, so that it is reported once."""
-    finder = FileFinder(_kaldi_roots(folder))
+    finder = FileFinder(recipe_roots(folder))
     cases: dict[str, Case | None] = {}
     for key, line in _read_keyed_lines(_kaldi_file(folder, "wav.scp"), problems).items():
         cases[key] = None
@@ -96,7 +99,7 @@ def _recordings(folder: Path, problems: Problems) -> dict[str, Case | None]:
     return cases
 
 
-def _kaldi_roots(folder: Path) -> list[Path]:
+def recipe_roots(folder: Path) -> list[Path]:
     """Paths are relative to the recipe's root, which holds `data/`; failing that, to a nearby folder."""
     folder = folder.resolve()
     recipes = [path.parent for path in (folder, *folder.parents) if path.name == "data"]
@@ -150,21 +153,42 @@ def read_librispeech(transcript: Path, problems: Problems) -> list[Case]:
     ]
 
 
-def transcript_names(clip: Path) -> tuple[str, str]:
-    return str(clip.with_suffix(".txt")), f"{clip}.txt"
+def transcripts_of(clips: Sequence[Path], others: Iterable[Path]) -> dict[Path, Path]:
+    """The file beside each clip that holds its reference text: a `.txt`, or else subtitles."""
+    named: dict[tuple[Path, str], list[Path]] = defaultdict(list)
+    for path in others:
+        if is_subtitles(path) or path.suffix.lower() == ".txt":
+            for name in recording_names(path) if is_subtitles(path) else [folded(path.stem)]:
+                named[path.parent, name].append(path)
+    found = {}
+    for clip in clips:
+        names = folded(clip.stem), folded(clip.name)
+        beside = [path for name in names for path in named.get((clip.parent, name), [])]
+        exact = [path for path in beside if folded(path.stem) in names]
+        # Of subtitles in several languages, nothing says which is the one that is spoken.
+        if choices := exact or (beside if len({path.stem for path in beside}) == 1 else []):
+            found[clip] = min(choices, key=lambda path: (is_subtitles(path), path.stem != clip.stem))
+    return found
 
 
-def read_loose_files(paths: Sequence[Path], root: Path, problems: Problems) -> list[Case]:
-    finder = FileFinder([root])
+def read_loose_files(
+    paths: Sequence[Path], transcripts: Mapping[Path, Path], root: Path, problems: Problems
+) -> list[Case]:
     cases = []
     for path in paths:
         origin = path.relative_to(root).as_posix()
-        beside = map(finder.find, transcript_names(path.relative_to(root)))
-        transcript = next(filter(exists, beside), None)
         try:
-            text = " ".join(read_text(transcript).split()) if transcript else None
+            text = _transcript_text(transcripts[path]) if path in transcripts else None
         except CannotCheckError as error:
             problems.add(origin, str(error))
             text = None
         cases.append(Case(id="", kind=kind_of(path), origin=origin, path=path.absolute(), reference_text=text))
     return cases
+
+
+def _transcript_text(path: Path) -> str:
+    if is_subtitles(path):
+        return whole_text(path)
+    text = read_text(path)
+    # One that is too long is refused with the other cases' faults.
+    return text if len(text) > 2 * MAX_TEXT_CHARACTERS else " ".join(text.split())

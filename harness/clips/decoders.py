@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import av
 import numpy as np
@@ -23,6 +23,7 @@ from harness.clips.files import BadAudioError
 from harness.files import is_lfs_pointer
 
 Samples = NDArray[np.float32]
+Channels = tuple[int, ...] | None
 
 _TRUNCATED = "is truncated or damaged. Copy it again, or re-encode it."
 
@@ -47,7 +48,7 @@ class Audio:
 
 
 @contextmanager
-def open_audio(path: Path) -> Iterator[Audio]:
+def open_audio(path: Path, channels: Channels = None) -> Iterator[Audio]:
     status = path.stat()
     if not status.st_size:
         raise BadAudioError("is empty. Copy it again, or remove the clip.")
@@ -63,11 +64,11 @@ def open_audio(path: Path) -> Iterator[Audio]:
         if sound is not None and _is_truncated(sound, path):
             raise BadAudioError(_TRUNCATED)
         if sound is None or not _knows_length(sound):
-            yield _decode_with_ffmpeg(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+            yield _decode_with_ffmpeg(path, channels, (status.st_ino, status.st_size, status.st_ctime_ns))
         elif sound.format == "MP3":
-            yield _open_mp3(sound, path)
+            yield _open_mp3(sound, path, channels)
         else:
-            yield Audio(sound.frames, sound.samplerate, partial(_read, sound, sound.frames))
+            yield Audio(sound.frames, sound.samplerate, partial(_read, sound, channels, sound.frames))
 
 
 def _knows_length(sound: soundfile.SoundFile) -> bool:
@@ -99,7 +100,13 @@ def _lacks_last_ogg_page(path: Path) -> bool:
     return len(page) < 22 or not page[0] & 4 or len(page) < 22 + page[21] + sum(page[22 : 22 + page[21]])
 
 
-def _read(sound: soundfile.SoundFile, known_frames: int, start: int, stop: int) -> Samples:
+def _mono(frames: NDArray[Any], channels: Channels) -> Samples:
+    if channels and max(channels) >= frames.shape[1]:
+        raise BadAudioError(f"has no channel {max(channels)}, counting from 0. Write the manifest again.")
+    return np.asarray((frames[:, channels] if channels else frames).mean(axis=1), dtype=np.float32)
+
+
+def _read(sound: soundfile.SoundFile, channels: Channels, known_frames: int, start: int, stop: int) -> Samples:
     first = start
     if sound.format == "MP3":
         # A frame borrows bits from earlier ones, so what directly follows a seek decodes as silence.
@@ -110,15 +117,15 @@ def _read(sound: soundfile.SoundFile, known_frames: int, start: int, stop: int) 
     try:
         if first:
             sound.seek(first)
-        channels = sound.read(stop - first, dtype="float32", always_2d=True)[start - first :]
+        frames = sound.read(stop - first, dtype="float32", always_2d=True)[start - first :]
     except soundfile.LibsndfileError:
         raise BadAudioError(_TRUNCATED) from None
-    if len(channels) < max(1, min(stop, known_frames) - start):
+    if len(frames) < max(1, min(stop, known_frames) - start):
         raise BadAudioError(_TRUNCATED)
-    return np.asarray(channels.mean(axis=1), dtype=np.float32)
+    return _mono(frames, channels)
 
 
-def _open_mp3(sound: soundfile.SoundFile, path: Path) -> Audio:
+def _open_mp3(sound: soundfile.SoundFile, path: Path, channels: Channels) -> Audio:
     """Without a Xing header, libsndfile guesses the length from the first frame and stops reading there."""
     with path.open("rb") as file, suppress(av.FFmpegError), av.open(file, "r", format="mp3") as container:
         track = container.streams.audio[0]
@@ -129,16 +136,16 @@ def _open_mp3(sound: soundfile.SoundFile, path: Path) -> Audio:
             content = _with_xing_header(track, packets) if varies else path.read_bytes()
             frames = soundfile.info(io.BytesIO(content)).frames
             counted = min(frames, len(packets) * track.codec_context.frame_size)
-            return Audio(frames, sound.samplerate, partial(_read_counted_mp3, content, counted))
-    return Audio(sound.frames, sound.samplerate, partial(_read, sound, sound.frames))
+            return Audio(frames, sound.samplerate, partial(_read_counted_mp3, content, channels, counted))
+    return Audio(sound.frames, sound.samplerate, partial(_read, sound, channels, sound.frames))
 
 
-def _read_counted_mp3(content: bytes, counted: int, start: int, stop: int) -> Samples:
+def _read_counted_mp3(content: bytes, channels: Channels, counted: int, start: int, stop: int) -> Samples:
     if stop < counted:
         # An incomplete last frame is the only sign of a cut, so it is read even when the clip ends earlier.
-        _read_counted_mp3(content, counted, counted - 1, counted)
+        _read_counted_mp3(content, channels, counted, counted - 1, counted)
     with soundfile.SoundFile(io.BytesIO(content)) as sound:
-        return _read(sound, counted, start, stop)
+        return _read(sound, channels, counted, start, stop)
 
 
 def _packets_without_xing(container: InputContainer, path: Path) -> "list[av.Packet[av.AudioStream]]":
@@ -165,7 +172,7 @@ def _with_xing_header(track: av.AudioStream, packets: "list[av.Packet[av.AudioSt
 
 
 @lru_cache(maxsize=2)
-def _decode_with_ffmpeg(path: Path, version: object) -> Audio:
+def _decode_with_ffmpeg(path: Path, channels: Channels, version: object) -> Audio:
     """FFmpeg cannot seek to an exact sample, so a file is decoded whole, once for all the clips that it holds."""
     rates = set()
     with path.open("rb") as file, _open_container(file) as container, tempfile.TemporaryFile() as scratch:
@@ -176,7 +183,7 @@ def _decode_with_ffmpeg(path: Path, version: object) -> Audio:
                 if len(rates) > 1:
                     raise BadAudioError("changes its sample rate or channels midway. Convert it to WAV or FLAC.")
                 for converted in to_float.resample(frame):
-                    scratch.write(converted.to_ndarray().reshape(converted.samples, -1).mean(axis=1).tobytes())
+                    scratch.write(_mono(converted.to_ndarray().reshape(converted.samples, -1), channels).tobytes())
         except av.FFmpegError:
             raise BadAudioError(_TRUNCATED) from None
         if not scratch.tell():

@@ -1,7 +1,10 @@
 """Finds the files of a suite and reads their text, within limits far above real use."""
 
+import gzip
+import io
 import os
 import unicodedata
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,6 +15,12 @@ from harness.files import is_lfs_pointer, typed_path
 MAX_MANIFEST_BYTES = 100_000_000
 MAX_CASES = 200_000
 MAX_CLIP_SECONDS = 3600
+MAX_COLUMNS = 1000
+MAX_LINE_CHARACTERS = 5_000_000
+MAX_TEXT_CHARACTERS = 125_000
+"""Of a transcript or a source text. An hour of fast speech has 85,000."""
+MAX_NAME_CHARACTERS = 4096
+_MAX_LINES = 5_000_000
 _AUDIO_SUFFIXES = {
     ".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".aifc", ".au", ".snd", ".caf",
     ".sph", ".nist", ".w64", ".rf64", ".bwf", ".voc", ".m4a", ".m4b", ".aac", ".wma", ".webm", ".weba", ".mka",
@@ -40,14 +49,28 @@ def kind_of(path: Path) -> CaseKind:
     return "feed" if path.suffix.lower() == ".npz" else "audio"
 
 
+def format_suffix(path: Path) -> str:
+    """`.jsonl` for `cuts.jsonl.gz` too."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_start(path: Path, size: int) -> bytes:
+    """Unpacked, if the file is gzipped."""
+    with path.open("rb") as file:
+        try:
+            return (gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file).read(size)
+        except (gzip.BadGzipFile, EOFError, zlib.error):
+            raise CannotCheckError(f"{path} is a truncated or damaged gzip file. Copy it again.") from None
+
+
 def read_text(path: Path) -> str:
     """The file's text, with every line ending as a newline."""
-    if path.stat().st_size > MAX_MANIFEST_BYTES:
-        raise CannotCheckError(
-            f"{path} is over the limit of {MAX_MANIFEST_BYTES / 1e6:g} MB. Use a subset of its rows."
-        )
+    refuse_too_large(path.stat().st_size, path)
+    refuse_lfs_pointer(path)
+    content = read_start(path, MAX_MANIFEST_BYTES + 1)
+    refuse_too_large(len(content), path)
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise CannotCheckError(
@@ -55,15 +78,34 @@ def read_text(path: Path) -> str:
         ) from None
     if "\0" in text:
         raise CannotCheckError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
-    if is_lfs_pointer(path):
-        raise CannotCheckError(f"{path} is a Git LFS pointer. Run `git lfs pull`.")
+    if text.count("\n") > _MAX_LINES:
+        raise CannotCheckError(f"{path} is over the limit of {_MAX_LINES:,} lines. Use a subset of its rows.")
     return text
 
 
-def numbered_lines(text: str) -> list[tuple[int, str]]:
+def numbered_lines(text: str, path: Path) -> list[tuple[int, str]]:
     """The lines that are not blank."""
     # `splitlines` would also break at U+2028, which a transcript may hold.
-    return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    for number, line in lines:
+        if len(line) > MAX_LINE_CHARACTERS:
+            raise CannotCheckError(
+                f"{path}:{number}: the line has {len(line):,} characters, over the limit of {MAX_LINE_CHARACTERS:,}. "
+                "Give each case a line of its own, and name its audio by a path."
+            )
+    return lines
+
+
+def refuse_too_large(size: int, source: Path) -> None:
+    if size > MAX_MANIFEST_BYTES:
+        raise CannotCheckError(
+            f"{source} is over the limit of {MAX_MANIFEST_BYTES / 1e6:g} MB. Use a subset of its rows."
+        )
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    if is_lfs_pointer(path):
+        raise CannotCheckError(f"{path} is a Git LFS pointer. Run `git lfs pull`.")
 
 
 def refuse_too_many(cases: int, source: Path) -> None:
@@ -107,7 +149,7 @@ class FileFinder:
 
     def find(self, name: str) -> Path:
         """The file, or where it was first looked for."""
-        relative = typed_path(name)
+        relative = typed_path(name[:MAX_NAME_CHARACTERS])
         for ignore_case in (False, True):
             for root in self._roots:
                 path = self._as_on_disk(root / relative) if ignore_case else root / relative
@@ -118,7 +160,7 @@ class FileFinder:
     def _as_on_disk(self, path: Path) -> Path:
         found = Path(path.anchor)
         for part in path.parts[1:]:
-            spellings = self._listing(found).get(_folded(part), [])
+            spellings = self._listing(found).get(folded(part), [])
             found /= spellings[0] if len(spellings) == 1 else part
         return found
 
@@ -127,9 +169,9 @@ class FileFinder:
             listing = self._listings[folder] = {}
             if os.path.isdir(folder) and os.access(folder, os.R_OK):  # noqa: PTH112
                 for entry in folder.iterdir():
-                    listing.setdefault(_folded(entry.name), []).append(entry.name)
+                    listing.setdefault(folded(entry.name), []).append(entry.name)
         return self._listings[folder]
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold()

@@ -1,6 +1,7 @@
 """Reads a suite's `clips`, whatever their layout. Unless a row is bad it decodes no audio, so collecting is fast."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,15 +13,21 @@ from harness.clips.corpora import (
     read_kaldi,
     read_librispeech,
     read_loose_files,
-    transcript_names,
+    transcripts_of,
 )
-from harness.clips.files import exists, is_clip, is_video, list_folder, refuse_too_many, walk
+from harness.clips.files import exists, format_suffix, is_clip, is_video, list_folder, read_start, refuse_too_many, walk
+from harness.clips.lhotse import is_lhotse, read_cuts
+from harness.clips.parquet import held_out, is_parquet, read_parquet, split_of
 from harness.clips.rows import read_rows
+from harness.clips.subtitles import is_subtitles, read_subtitles
+from harness.clips.tables import read_table
 from harness.clips.validation import Problems, assign_ids, check_audio, check_cases
+from harness.clips.workbooks import WORKBOOK_SUFFIXES, read_workbook
 from harness.errors import CannotCheckError
 from harness.wording import count, names
 
 _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
+_NOT_READ = {".arrow": "Write it with `to_parquet(...)`."} | dict.fromkeys((".zip", ".tar", ".tgz"), "Unpack it.")
 # In order of preference: the first two are held out from training.
 _COMMON_VOICE_SPLITS = ("test.tsv", "dev.tsv", "validated.tsv")
 
@@ -57,8 +64,10 @@ def read_clips(path: Path) -> Clips:
 def _read_folder(folder: Path, problems: Problems) -> Clips:
     if not (manifests := _find_manifests(folder)):
         return _read_bare_folder(folder, problems)
+    chosen = held_out(manifests)
+    other_splits = _name_left_out([path for path in manifests if path not in chosen], folder, "of another split")
     cases: list[Case] = []
-    for manifest in manifests:
+    for manifest in chosen:
         cases += _read_file(manifest, problems)
         refuse_too_many(len(cases), folder)
     # A Common Voice split is by design a small part of a folder that can hold a million files.
@@ -69,7 +78,7 @@ def _read_folder(folder: Path, problems: Problems) -> Clips:
     # Manifests can reach a file through a link or `..`. Resolving is slow, so it is done only when needed.
     listed = {case.path.resolve() for case in cases if case.path and exists(case.path)} if unlisted else set()
     left_out = [path for path in unlisted if path.resolve() not in listed]
-    return Clips(cases, _name_left_out(left_out, folder.absolute(), "not in the manifest"))
+    return Clips(cases, other_splits + _name_left_out(left_out, folder.absolute(), "not in the manifest"))
 
 
 def _read_bare_folder(folder: Path, problems: Problems) -> Clips:
@@ -78,10 +87,11 @@ def _read_bare_folder(folder: Path, problems: Problems) -> Clips:
     for path in walk(folder):
         (clips if is_clip(path) else others).append(path)
         refuse_too_many(len(clips), folder)
-    transcripts = {name.casefold() for clip in clips for name in transcript_names(clip)}
-    left_out = [path for path in others if str(path).casefold() not in transcripts]
+    transcripts = transcripts_of(clips, others)
+    used = set(transcripts.values())
+    left_out = [path for path in others if path not in used]
     not_checked = _name_left_out(left_out, folder, "not known as audio or video; a manifest can name any file")
-    return Clips(read_loose_files(clips, folder, problems), not_checked)
+    return Clips(read_loose_files(clips, transcripts, folder, problems), not_checked)
 
 
 def _name_left_out(paths: list[Path], folder: Path, reason: str) -> list[str]:
@@ -96,14 +106,21 @@ def _name_left_out(paths: list[Path], folder: Path, reason: str) -> list[str]:
 
 def _read_file(path: Path, problems: Problems) -> list[Case]:
     if is_clip(path):
-        return read_loose_files([path], path.parent, problems)
+        return read_loose_files([path], transcripts_of([path], list_folder(path.parent)), path.parent, problems)
     if is_transcript(path):
         return read_librispeech(path, problems)
     if is_kaldi_file(path):
         return read_kaldi(path.parent, problems)
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".gz", ".zip", ".tar"):
-        raise CannotCheckError(f"{path}: {path.suffix} files are not read. Save it as UTF-8 CSV or JSON Lines.")
-    return read_rows(path, problems)
+    if is_subtitles(path):
+        return read_subtitles(path)
+    if is_parquet(path):
+        return read_rows(path, read_parquet(path), problems)
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        return read_rows(path, read_workbook(path, problems), problems)
+    if remedy := _NOT_READ.get(suffix := format_suffix(path)):
+        raise CannotCheckError(f"{path}: {suffix} files are not read. {remedy}")
+    table = read_table(path, problems)
+    return read_cuts(path, table.rows, problems) if is_lhotse(table.rows) else read_rows(path, table, problems)
 
 
 def _find_manifests(folder: Path, ancestors: frozenset[Path] = frozenset()) -> list[Path]:
@@ -116,7 +133,7 @@ def _find_manifests(folder: Path, ancestors: frozenset[Path] = frozenset()) -> l
     if not manifests:
         below = (_find_manifests(entry, ancestors | {real}) for entry in entries if entry.is_dir())
         manifests = _prefer_with_input_column([manifest for found in below for manifest in found])
-    one_corpus = all(map(is_transcript, manifests)) or all(map(_is_common_voice, manifests))
+    one_corpus = any(all(map(is_part, manifests)) for is_part in (is_transcript, _is_common_voice, split_of))
     if len(manifests) > 1 and not one_corpus:
         listed = names([str(manifest.relative_to(folder)) for manifest in manifests], 10)
         raise CannotCheckError(f"{folder} holds several manifests: {listed}. Name the one to use.")
@@ -138,12 +155,12 @@ def _own_manifests(folder: Path, entries: list[Path]) -> list[Path]:
 
 
 def _may_be_manifest(path: Path, clip_stems: set[str]) -> bool:
-    suffix = path.suffix.lower()
+    suffix = format_suffix(path)
     if path.stem in clip_stems:  # annotations of one clip, such as a.json beside a.wav
         return False
     if suffix == ".json":  # most JSON files are settings, not manifests
         return _has_input_column(path)
-    return suffix in (*_TABLE_SUFFIXES, ".xlsx", ".parquet") or is_transcript(path)
+    return suffix in (*_TABLE_SUFFIXES, *WORKBOOK_SUFFIXES) or is_parquet(path) or is_transcript(path)
 
 
 def _prefer_with_input_column(paths: list[Path]) -> list[Path]:
@@ -156,8 +173,13 @@ def _is_common_voice(path: Path) -> bool:
 
 
 def _has_input_column(path: Path) -> bool:
-    if is_transcript(path) or is_kaldi_file(path):
+    if is_transcript(path) or is_kaldi_file(path) or is_parquet(path):
         return True
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        cells = re.split(r'[\t\n,;|"]', file.read(16_384))
-    return any(columns.column_name(cell) in columns.INPUT for cell in cells)
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        with suppress(CannotCheckError):
+            return bool(read_workbook(path, Problems()).rows)
+        return False
+    start = read_start(path, 16_384).decode("utf-8-sig", errors="replace")
+    if '"supervisions":' in start or ('"sources":' in start and '"channels":' in start):
+        return '"supervisions":' in start  # lhotse's cuts, and not its recordings
+    return any(columns.column_name(cell) in columns.INPUT for cell in re.split(r'[\t\r\n,;|"]', start))

@@ -3,30 +3,33 @@
 import difflib
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
 
 from harness.clips import columns
-from harness.clips.case import Case
-from harness.clips.files import FileFinder, kind_of
-from harness.clips.tables import Row, Table, read_table
-from harness.clips.validation import Problems
+from harness.clips.case import Case, Embedded
+from harness.clips.files import MAX_TEXT_CHARACTERS, FileFinder, kind_of
+from harness.clips.tables import Row, Table, refuse_too_wide
+from harness.clips.validation import Problems, too_long
 from harness.errors import CannotCheckError
 
 _NEVER_A_TRANSCRIPT = re.compile(
     r"speaker|name|author|licen[cs]e|attribution|source|corpus|note|comment|remark|accent|gender|date|time"
     r"|split|domain|variant|path|lang|pred|prompt|context|(^|_)(id|age)$|^$"
 )
+_LONGEST_NUMBER = 100
 _DECIMAL_COMMA = re.compile(r"\d*,\d+")
 _MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 _GROUPED_WITH_FRACTION = re.compile(r"(?P<whole>\d{1,3}(?P<mark>[.,\s])\d{3})(?!(?P=mark))[.,](?P<fraction>\d+)")
 
 
-def read_rows(path: Path, problems: Problems) -> list[Case]:
-    table = read_table(path, problems)
+def read_rows(path: Path, table: Table, problems: Problems) -> list[Case]:
     if not table.rows:
         return []
     names = list(dict.fromkeys(name for row in table.rows for name in row.cells))
+    refuse_too_wide(len(names), path)
     _refuse_misspelt(table.rows, names, problems)
     if columns.INPUT.isdisjoint(names):
         problems.add(
@@ -56,7 +59,7 @@ def _unnamed_text_columns(path: Path, rows: list[Row], names: list[str]) -> list
     found = []
     for name in others:
         values = [value for row in rows if (value := row.cells.get(name))]
-        if 2 * sum(isinstance(value, str) and bool(sentence.search(value)) for value in values) > len(values):
+        if 2 * sum(isinstance(value, str) and bool(sentence.search(value[:1000])) for value in values) > len(values):
             found.append(name)
     if len(found) > 1:
         raise CannotCheckError(f'{path}: any of {", ".join(found)} may be the transcript. Name it "text".')
@@ -65,7 +68,7 @@ def _unnamed_text_columns(path: Path, rows: list[Row], names: list[str]) -> list
 
 class _RowReader:
     def __init__(self, path: Path, table: Table, names: list[str], problems: Problems) -> None:
-        self._problems = problems
+        self._path, self._problems = path.absolute(), problems
         clips = path.parent / "clips"
         # Common Voice names its files bare and keeps them in clips/.
         self._finder = FileFinder([clips, path.parent] if "client_id" in names else [path.parent, clips])
@@ -74,16 +77,18 @@ class _RowReader:
         if self._has_files and set(columns.TEXT).isdisjoint(names):
             self._text_columns = _unnamed_text_columns(path, table.rows, names)
         # A column left blank throughout was never filled in; it does not say that every clip is silent.
-        if table.delimiter and not any(_cell(row, self._text_columns)[1] for row in table.rows):
+        if not table.has_nulls and all(_cell(row, self._text_columns)[1] in (None, "") for row in table.rows):
             self._text_columns = ()
-        timing = columns.OFFSET + columns.DURATION + columns.END
-        times = [row.cells[name] for name in timing if name in names for row in table.rows if name in row.cells]
+        timing = [name for name in columns.TIMING if name in names]
+        times = [row.cells[name] for name in timing for row in table.rows if name in row.cells]
         # Spreadsheets separate with semicolons where the comma is the decimal mark.
         self._decimal_comma = shows_decimal_comma(times) or (
             table.delimiter == ";" and not any("." in str(time) for time in times)
         )
 
     def case(self, row: Row) -> Case | None:
+        if row.embedded:
+            return self._embedded_case(row, row.embedded)
         if name := self._text(row, columns.FILE):
             return self._file_case(row, self._finder.find(name))
         if source_text := self._text(row, columns.SOURCE_TEXT):
@@ -113,11 +118,23 @@ class _RowReader:
             offset=offset,
             duration=duration,
             reference_text=self._text(row, self._text_columns),
-            language=self._language(row, columns.LANGUAGE),
+            language=self._language(row, columns.SPOKEN_LANGUAGE),
+        )
+
+    def _embedded_case(self, row: Row, embedded: Embedded) -> Case:
+        """The audio is cut already. Any times in the row are those in the recording that it came from."""
+        return Case(
+            id=self._text(row, columns.ID) or "",
+            kind="audio",
+            origin=row.origin,
+            path=self._path,
+            reference_text=self._text(row, self._text_columns),
+            language=self._language(row, columns.SPOKEN_LANGUAGE),
+            embedded=replace(embedded, name=PureWindowsPath(self._text(row, columns.FILE) or "").name),
         )
 
     def _language(self, row: Row, names: Sequence[str]) -> str | None:
-        return (self._text(row, names) or "").lower() or None
+        return unicodedata.normalize("NFKC", self._text(row, names) or "").lower() or None
 
     def _text(self, row: Row, names: Sequence[str]) -> str | None:
         name, value = _cell(row, names)
@@ -125,6 +142,9 @@ class _RowReader:
             value = value["path"]
         if isinstance(value, bool | list | dict):
             self._problems.add(row.origin, f'"{name}" is not text. Write it as one string.')
+            return None
+        if isinstance(value, str) and len(value) > MAX_TEXT_CHARACTERS:
+            self._problems.add(row.origin, too_long(f'"{name}"', value, MAX_TEXT_CHARACTERS))
             return None
         if isinstance(value, str) and re.search(r"[\ud800-\udfff]", value):
             self._problems.add(row.origin, f'"{name}" holds half of a \\u escape pair, which is not text. Remove it.')
@@ -157,7 +177,7 @@ def shows_decimal_comma(values: Iterable[object]) -> bool:
 
 def parse_seconds(value: object, *, decimal_comma: bool = False) -> float:
     """Raises ValueError with the cause and the remedy."""
-    text = str(value).strip()
+    text = unicodedata.normalize("NFKC", str(value).strip()[:_LONGEST_NUMBER])
     grouped = _MAYBE_THOUSANDS.fullmatch(text) if isinstance(value, str) else None
     if grouped and (grouped[1] == ",") != decimal_comma:
         raise ValueError(

@@ -4,16 +4,26 @@ import csv
 import io
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.clips import columns
-from harness.clips.files import numbered_lines, read_text, refuse_too_many
+from harness.clips.case import Embedded
+from harness.clips.files import (
+    MAX_COLUMNS,
+    MAX_TEXT_CHARACTERS,
+    format_suffix,
+    numbered_lines,
+    read_text,
+    refuse_too_many,
+)
 from harness.clips.validation import Problems
 from harness.errors import CannotCheckError
+from harness.files import TOO_DEEP
 
 _DELIMITERS = "\t;,|"
-_LINES_BEFORE_HEADER = 30
+LINES_BEFORE_HEADER = 30
 _QUOTED_CELL = re.compile(r'"((?:[^"]|"")*)"')
 
 Records = list[tuple[int, list[str]]]
@@ -23,40 +33,47 @@ Records = list[tuple[int, list[str]]]
 class Row:
     origin: str
     cells: dict[str, object]
+    embedded: Embedded | None = None
 
 
 @dataclass(frozen=True)
 class Table:
     rows: list[Row]
     delimiter: str | None = None
+    has_nulls: bool = True
+    """Whether the format tells a missing value from an empty text."""
 
 
 def read_table(path: Path, problems: Problems) -> Table:
     """The content decides the format, since NeMo's JSON Lines are often named `.json`."""
     text = read_text(path)
-    lines = numbered_lines(text)
-    if not lines:
+    if not (start := text.lstrip()):
         return Table([])
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or lines[0][1].lstrip().startswith("{"):
-        return Table(_json_rows(path, text, lines, problems))
-    return _delimited_table(path, text, lines, problems)
+    if format_suffix(path) in (".json", ".jsonl", ".ndjson") or start.startswith("{"):
+        return Table(_json_rows(path, text, problems))
+    return _delimited_table(path, text, numbered_lines(text, path), problems)
 
 
-def _json_rows(path: Path, text: str, lines: list[tuple[int, str]], problems: Problems) -> list[Row]:
-    first = lines[0][1].strip()
-    if first.startswith("[") or first == "{":
+def _json_rows(path: Path, text: str, problems: Problems) -> list[Row]:
+    if re.match(r"\s*(\[|\{[^\S\n]*\n)", text):
         entries = _json_document(path, text)
     else:
+        lines = numbered_lines(text, path)
         refuse_too_many(len(lines), path)
         entries = _json_lines(path, lines, problems)
-    refuse_too_many(len(entries), path)
     rows = []
     for origin, entry in entries:
         if isinstance(entry, dict):
+            refuse_too_wide(len(entry), origin)
             rows.append(Row(origin, {columns.column_name(key): value for key, value in entry.items()}))
         else:
             problems.add(origin, 'not a JSON object. Write {"audio_filepath": "...", "text": "..."}.')
     return rows
+
+
+def refuse_too_wide(width: int, origin: object) -> None:
+    if width > MAX_COLUMNS:
+        raise CannotCheckError(f"{origin}: {width:,} columns are over the limit of {MAX_COLUMNS:,}. Remove some.")
 
 
 def _json_document(path: Path, text: str) -> list[tuple[str, object]]:
@@ -66,7 +83,10 @@ def _json_document(path: Path, text: str) -> list[tuple[str, object]]:
         raise CannotCheckError(
             f"{path}:{error.lineno}: {_not_json(error)} Write one array of objects, or one object per line."
         ) from None
+    except (RecursionError, ValueError) as error:
+        raise CannotCheckError(f"{path}: {_past_a_limit(error)}") from None
     entries = document if isinstance(document, list) else [document]
+    refuse_too_many(len(entries), path)
     return [(f"{path.name}, entry {number}", entry) for number, entry in enumerate(entries, 1)]
 
 
@@ -80,7 +100,13 @@ def _json_lines(path: Path, lines: list[tuple[int, str]], problems: Problems) ->
             entries.append((origin, decoder.decode(line.strip("\ufeff \t,"))))
         except json.JSONDecodeError as error:
             problems.add(origin, f"{_not_json(error)} Write one object per line, and a backslash as \\\\.")
+        except (RecursionError, ValueError) as error:
+            problems.add(origin, _past_a_limit(error))
     return entries
+
+
+def _past_a_limit(error: Exception) -> str:
+    return TOO_DEEP if isinstance(error, RecursionError) else "a number has thousands of digits. Correct it."
 
 
 def _not_json(error: json.JSONDecodeError) -> str:
@@ -88,48 +114,68 @@ def _not_json(error: json.JSONDecodeError) -> str:
 
 
 def _delimited_table(path: Path, text: str, lines: list[tuple[int, str]], problems: Problems) -> Table:
-    refuse_too_many(len(lines) - _LINES_BEFORE_HEADER, path)
+    refuse_too_many(len(lines) - LINES_BEFORE_HEADER, path)
     header_line, delimiter = _find_header(path, lines)
     body = text.split("\n", header_line - 1)[-1]
-    (_, header), *records = _records(path, body, header_line, delimiter)
-    names = [columns.column_name(cell) for cell in header]
+    records = [(f"{path.name}:{number}", cells) for number, cells in _records(path, body, header_line, delimiter)]
+    return Table(under_header(records, delimiter, problems), delimiter, has_nulls=False)
+
+
+def under_header(
+    records: Sequence[tuple[str, Sequence[object]]], delimiter: str | None, problems: Problems
+) -> list[Row]:
+    """The rows after the first, which names the columns. A spreadsheet has no delimiter."""
+    header_origin, header = records[0]
+    names = [columns.column_name(str(cell)) for cell in header]
     for name in sorted(columns.KNOWN):
         if names.count(name) > 1:
-            problems.add(f"{path.name}:{header_line}", f'two columns are named "{name}". Rename one.')
+            problems.add(header_origin, f'two columns are named "{name}". Rename one.')
     while not names[-1]:
         names.pop()
+    refuse_too_wide(len(names), header_origin)
     rows = []
-    for number, cells in records:
-        origin = f"{path.name}:{number}"
-        if cells == header or not "".join(cells).strip():
+    for origin, cells in records[1:]:
+        if cells == header or _is_blank(cells if delimiter else cells[: len(names)]):
             continue
-        if "".join(cells[len(names) :]).strip():
+        if delimiter and not _is_blank(cells[len(names) :]):
             problems.add(
                 origin,
                 f"{len(cells)} cells under {len(names)} column names. "
                 f"Put double quotes around a cell that holds {delimiter!r}.",
             )
         else:
-            padded = cells + [""] * len(names)
-            rows.append(Row(origin, dict(zip(names, padded, strict=False))))
-    return Table(rows, delimiter)
+            rows.append(Row(origin, dict(zip(names, [*cells, *[""] * len(names)], strict=False))))
+    return rows
+
+
+def _is_blank(cells: Sequence[object]) -> bool:
+    return not "".join(map(str, cells)).strip()
+
+
+def header_score(cells: Sequence[str]) -> tuple[int, int] | None:
+    """Higher for more known column names, so that title rows are skipped. None if none names the input."""
+    names = {columns.column_name(cell) for cell in cells[:MAX_COLUMNS]}
+    return (len(names & columns.KNOWN), len(names)) if names & columns.INPUT else None
+
+
+def no_header(origin: str, looked_at: str) -> CannotCheckError:
+    return CannotCheckError(
+        f"{origin}: no column names the input in {looked_at}. "
+        'Add a header row with "audio_filepath" and "text", or with "source_text" and "target_text".'
+    )
 
 
 def _find_header(path: Path, lines: list[tuple[int, str]]) -> tuple[int, str]:
-    """The line and delimiter that give the most known column names, so that title rows are skipped."""
-    known_names = {}
-    for number, line in lines[:_LINES_BEFORE_HEADER]:
-        for delimiter in _DELIMITERS:
-            names = {columns.column_name(cell) for cell in line.split(delimiter)}
-            if names & columns.INPUT:
-                known_names[number, delimiter] = (len(names & columns.KNOWN), len(names))
-    if not known_names:
-        number, line = lines[0]
-        raise CannotCheckError(
-            f"{path}:{number}: no column names the input in {line[:120]!r}. "
-            'Add a header row with "audio_filepath" and "text", or with "source_text" and "target_text".'
-        )
-    return max(known_names, key=known_names.__getitem__)
+    """Its line and its delimiter."""
+    scores = {
+        (number, delimiter): score
+        for number, line in lines[:LINES_BEFORE_HEADER]
+        for delimiter in _DELIMITERS
+        if (score := header_score(line[:MAX_TEXT_CHARACTERS].split(delimiter)))
+    }
+    if not scores:
+        raise no_header(f"{path}:{lines[0][0]}", repr(lines[0][1][:120]))
+    return max(scores, key=scores.__getitem__)
 
 
 def _records(path: Path, body: str, first_line: int, delimiter: str) -> Records:
@@ -145,6 +191,11 @@ def _records(path: Path, body: str, first_line: int, delimiter: str) -> Records:
     except csv.Error as error:
         if delimiter == "\t":
             return _unquoted_records(body, first_line)
+        if "field limit" in str(error):
+            raise CannotCheckError(
+                f"{path}:{number}: a cell is over the limit of {MAX_TEXT_CHARACTERS:,} characters. "
+                "Shorten it, or close its quotes."
+            ) from None
         raise CannotCheckError(
             f"{path}:{number}: cannot be read as CSV ({error}). "
             'Close every quoted cell, and double the quotes inside it: "He said ""no""".'

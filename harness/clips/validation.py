@@ -5,16 +5,21 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+import regex
+
 from harness.clips.case import CHECK_PREFIX, PROBE_PREFIX, Case
-from harness.clips.files import MAX_CLIP_SECONDS, exists
+from harness.clips.files import MAX_CLIP_SECONDS, MAX_NAME_CHARACTERS, MAX_TEXT_CHARACTERS, exists
 from harness.errors import CannotCheckError
 from harness.wording import count
 
 _MAX_LISTED = 1000
 _MAX_CLIPS_DECODED = 2000
+# The vowels of many scripts are marks, not letters.
+_WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{M}\p{N}]*")
 _RESERVED_PREFIXES = (PROBE_PREFIX, CHECK_PREFIX)
 
 
@@ -46,8 +51,16 @@ def _natural_order(origin: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(9), origin)
 
 
+def too_long(what: str, text: str, limit: int) -> str:
+    return f"{what} has {len(text):,} characters, over the limit of {limit:,}. Shorten it, or split the case."
+
+
 def check_cases(cases: list[Case], problems: Problems) -> None:
     for case in cases:
+        if len(case.reference_text or "") > MAX_TEXT_CHARACTERS:
+            problems.add(case.origin, too_long("the reference text", case.reference_text or "", MAX_TEXT_CHARACTERS))
+        if len(case.id) > MAX_NAME_CHARACTERS:
+            problems.add(case.origin, too_long("the id", case.id, MAX_NAME_CHARACTERS))
         if case.path and not exists(case.path):
             problems.add(case.origin, f"{case.path} does not exist. Correct the path or remove the row.")
         if case.duration is not None and case.duration <= 0:
@@ -80,7 +93,7 @@ def check_audio(cases: list[Case], problems: Problems) -> None:
 
 def assign_ids(cases: list[Case], root: Path, problems: Problems) -> list[Case]:
     """Fills in empty ids, in a way that does not depend on the order of rows, and reports unusable ones."""
-    ids = [_nfc(case.id or _default_id(case)) for case in cases]
+    ids = [nfc(case.id or _default_id(case)) for case in cases]
     uses = Counter(ids)
     colliding = defaultdict(list)
     for index, case in enumerate(cases):
@@ -89,7 +102,7 @@ def assign_ids(cases: list[Case], root: Path, problems: Problems) -> list[Case]:
     for indices in colliding.values():
         distinct = _distinct_ids([cases[index] for index in indices], root.absolute())
         for index, name in zip(indices, distinct, strict=True):
-            ids[index] = _nfc(name)
+            ids[index] = nfc(name)
     named = [replace(case, id=name) for case, name in zip(cases, ids, strict=True)]
     _check_ids(named, problems)
     return named
@@ -110,14 +123,39 @@ def _check_ids(cases: list[Case], problems: Problems) -> None:
 
 
 def _default_id(case: Case) -> str:
+    if case.embedded:
+        return Path(case.embedded.name).stem or f"clip-{case.embedded.digest[:12]}"
     if case.path:
         return case.path.stem
-    words = re.findall(r"[a-z0-9]+", (case.source_text or "").lower())
-    return f"{'-'.join(words[:4])[:30] or 'text'}-{_digest(case.source_text, case.language)}"
+    return f"{_first_words(case.source_text or '')}-{_digest(case.source_text, case.language)}"
+
+
+def _first_words(text: str) -> str:
+    return _joined(_WORD.findall(nfc(text.lower())))
+
+
+def _joined(words: list[str]) -> str:
+    return "-".join(words[:4])[:30] or "text"
+
+
+def former_ids(cases: Iterable[Case]) -> dict[str, str]:
+    """Each id that version 0.1.1 made from a text's ASCII letters alone, with the id that the case has now."""
+    former, taken = {}, set()
+    for case in cases:
+        taken.add(case.id)
+        if (text := case.source_text) is None or text.isascii():
+            continue
+        words = _first_words(text)
+        if case.id.startswith(words) and re.fullmatch(r"(-[0-9a-f]{8}){1,2}", digests := case.id[len(words) :]):
+            for form in (text, nfc(text), unicodedata.normalize("NFD", text)):
+                former[_joined(re.findall(r"[a-z0-9]+", form.lower())) + digests] = case.id
+    return {old: new for old, new in former.items() if old not in taken}
 
 
 def _distinct_ids(cases: list[Case], root: Path) -> list[str]:
     """For cases whose default ids collide: adds the folder, offset or duration, as far as is needed."""
+    if any(case.embedded for case in cases):
+        return [_default_id(case) + (f"-{case.embedded.digest[:8]}" if case.embedded else "") for case in cases]
     paths = [case.path for case in cases if case.path]
     if len(paths) < len(cases):
         return [f"{_default_id(case)}-{_digest(case.reference_text)}" for case in cases]
@@ -149,10 +187,10 @@ def _file_names(paths: set[Path], root: Path) -> dict[Path, str]:
 
 
 def _digest(*texts: str | None) -> str:
-    joined = _nfc("\n".join(text or "" for text in texts))
+    joined = nfc("\n".join(text or "" for text in texts))
     return hashlib.sha256(joined.encode(errors="replace")).hexdigest()[:8]
 
 
-def _nfc(text: str) -> str:
+def nfc(text: str) -> str:
     # macOS decomposes accents in file names, and a golden must fit every system.
     return unicodedata.normalize("NFC", text)

@@ -9,7 +9,7 @@ import time
 import uuid
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from stat import S_ISDIR
 
@@ -17,7 +17,7 @@ import psutil
 from platformdirs import user_cache_path
 
 from harness.errors import CannotCheckError
-from harness.files import write_atomically
+from harness.files import sha256, write_atomically
 
 DEFAULT_SIZE_GB = 10.0
 _REMEMBER_FROM = 1 << 20
@@ -79,8 +79,7 @@ class Cache:
             return known.decode()
         # An edit in the same tick of the clock as the last one would leave the times as they are.
         is_settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS
-        with file.open("rb") as stream:
-            digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        digest = sha256(file)
         if is_large and is_settled:
             self.put(memo, digest.encode())
         return digest
@@ -173,13 +172,15 @@ def open_cache(reuse: bool) -> Iterator[Cache]:
         finally:
             cache.prune()
         return
-    # A folder of the cache and not of /tmp, which is often too small for a model, and is not pruned after a kill.
-    with cache.in_use():
-        scratch = cache.new_folder()
+    with ExitStack() as stack:
         try:
-            yield Cache(scratch)
-        finally:
-            _remove(scratch)
+            # Rather than /tmp, which is often too small for a model, and is not pruned after a kill.
+            stack.enter_context(cache.in_use())
+            scratch = cache.new_folder()
+        except (CannotCheckError, OSError):
+            scratch = Path(tempfile.mkdtemp(prefix="equivalence-"))
+        stack.callback(_remove, scratch)
+        yield Cache(scratch)
 
 
 def _stamp(file: Path) -> tuple[int, ...]:

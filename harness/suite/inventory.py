@@ -51,9 +51,12 @@ def read_graph(file: Path, cache: Cache) -> GraphFile:
 
 def input_digests(cases: list[Case], digest: Callable[[Path], str]) -> dict[str, str]:
     files = {path: digest(path) for path in {case.path for case in cases if case.path}}
-    return {
-        case.id: key(case.path and files[case.path], case.offset, case.duration, case.source_text) for case in cases
-    }
+
+    def of_case(case: Case) -> str:
+        content = case.embedded.digest if case.embedded else case.path and files[case.path]
+        return key(content, case.offset, case.duration, case.source_text, *case.channels or ())
+
+    return {case.id: of_case(case) for case in cases}
 
 
 def with_sidecars(graphs: list[GraphFile]) -> list[Path]:

@@ -92,6 +92,7 @@ MEDIA = [
     ("a.mkv", "flac", 3),
     ("a.avi", "pcm_s16le", 3),
     ("a.m4a", "alac", 0),
+    ("b.m4a", "aac", 0),
     ("a.webm", "libopus", 0),
     ("a.wv", "wavpack", 0),
 ]

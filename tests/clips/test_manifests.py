@@ -1,6 +1,8 @@
+import gzip
 import json
 import subprocess
 import sys
+import time
 import unicodedata
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +15,7 @@ from harness.clips.audio import wav_bytes
 from harness.clips.case import Case
 from harness.clips.files import is_clip
 from harness.clips.manifest import read_clips
+from harness.clips.validation import former_ids
 from harness.errors import CannotCheckError
 
 SILENCE = wav_bytes(np.zeros(10_000, np.float32), 1000)
@@ -65,6 +68,17 @@ def test_nemo(make, tmp_path, name):
         Case("7", "audio", f"{name}:2", tmp_path / "b.wav", reference_text=""),
         Case("b", "audio", f"{name}:3", tmp_path / "b.wav"),
     ]
+
+
+def test_nemo_source_lang_is_the_language_of_the_speech(make):
+    rows = jsonl({"audio_filepath": "a.wav", "source_lang": "DE", "target_lang": "en", "text": "hi"})
+    assert [case.language for case in read_cases(make("m.jsonl", rows, "a.wav"))] == ["de"]
+
+
+@pytest.mark.parametrize(("name", "content"), [("m.jsonl.gz", '{"path": "a.wav"}'), ("m.TSV.GZ", "path\r\na.wav")])
+def test_a_manifest_may_be_gzipped(make, tmp_path, name, content):
+    make(name, gzip.compress(content.encode()), "a.wav", "unlisted.wav")
+    assert texts(tmp_path) == {"a": None}
 
 
 def test_json_array(make):
@@ -229,6 +243,28 @@ def test_text_rows_keep_their_ids_when_a_row_is_inserted(make):
     assert len(texts(make("m.csv", header + row + "Good day,Tag,de\n"))) == 2
 
 
+@pytest.mark.parametrize(
+    ("text", "words", "formerly"),
+    [
+        ("¡Buenos días!", "buenos-días", "buenos-d-as"),
+        ("Доброго ранку, Україно", "доброго-ранку-україно", "text"),
+        ("नमस्ते दुनिया", "नमस्ते-दुनिया", "text"),
+        ("안녕 2", "안녕-2", "2"),
+        ("Don't go_there now, Ann", "don-t-go-there", None),
+    ],
+)
+def test_ids_keep_letters_of_any_script_in_any_unicode_form(make, text, words, formerly):
+    composed, decomposed = (
+        read_cases(make("m.jsonl", jsonl({"source_text": unicodedata.normalize(form, text)})))[0]
+        for form in ("NFC", "NFD")
+    )
+    start, _, digest = composed.id.rpartition("-")
+    assert (start, decomposed.id) == (words, composed.id)
+    for case in (composed, decomposed):
+        assert former_ids([case]).get(f"{formerly}-{digest}") == (formerly and composed.id)
+        assert not former_ids([replace(case, id=f"{words}-mine")])
+
+
 def test_colliding_stems_get_ids_that_ignore_row_order(make):
     rows = ["en/a.wav,,", "de/a.wav,,", "b.wav,,", "b.mp3,,", "c.wav,0,1", "c.wav,1.5,1", "c.wav,1.5,2"]
     expected = ["en/a", "de/a", "b.wav", "b.mp3", "c@0", "c@1.5+1", "c@1.5+2"]
@@ -255,6 +291,7 @@ AS_SAVED = {
     "backslashes and case": CLEAN.replace("my clips/", ".\\My Clips\\"),
     "decomposed name": CLEAN.replace("é", unicodedata.normalize("NFD", "é")),
     "decimal commas": CLEAN.replace("1200.5,7.895", '"1200,5","7,895"').replace("3.72", '"3,72"'),
+    "full-width digits": CLEAN.replace("3.72", "３．７２"),
     "thousands": CLEAN.replace("1200.5", '"1,200.5"'),
     "semicolons": "sep=;\npath;text;offset;duration\nmy clips/é 1.wav;Oui, ça;1.200,5;7,895\nb.wav;;0;3,72",
     "tabs, end": "path\ttext\tstart\tend\nmy clips/é 1.wav\tOui, ça\t1200.5\t1208.395\nb.wav\t\t\t3.72",
@@ -321,7 +358,10 @@ def test_a_very_long_list_of_problems_is_cut(make):
         ("m.csv", "path,text".encode("utf-16"), "m.csv:1: not UTF-8"),
         ("m.csv", "path,text".encode("utf-16-le"), "NUL bytes"),
         ("m.csv", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        ("m.xlsx", "PK", "Save it as UTF-8 CSV"),
+        ("m.xlsx", "PK", "cannot be read as a spreadsheet"),
+        ("m.parquet", "PAR1", "cannot be read as Parquet"),
+        ("m.jsonl.gz", gzip.compress(b"{}" * 99)[:-9], "damaged gzip"),
+        ("m.tar.gz", "x", "Unpack it"),
         ("m.csv", "path,text\na.wav,yes, no", "m.csv:2: 3 cells under 2"),
         ("m.csv", 'path,text\na.wav,"yes\na.wav,no', "m.csv:2: cannot be read as CSV"),
         ("m.csv", "path,text,Text\na.wav,a,b", 'two columns are named "text"'),
@@ -349,6 +389,34 @@ def test_size_limit(make):
     assert "over the limit of 100 MB" in refusal(manifest)
 
 
+LONG = 88_000_000
+PAST_A_LIMIT = {
+    "line": ("m.jsonl", lambda: jsonl({"path": "a.wav", "text": "a " * (LONG // 2)}), "m.jsonl:1: the line has 88,"),
+    "header": ("m.csv", lambda: "a," * (LONG // 2), "over the limit of 5,000,000"),
+    "lines": ("m.csv", lambda: "a\n" * (LONG // 2), "over the limit of 5,000,000 lines"),
+    "text": ("m.json", lambda: json.dumps([{"source_text": "a " * 10**6}]), '"source_text" has 2,000,000 characters'),
+    "cell": ("m.csv", lambda: "path,text\na.wav," + "a" * 10**6, "m.csv:2: a cell is over the limit of 125,000"),
+    "Kaldi's id": ("wav.scp", lambda: "a" * 5000 + " a.wav", "the id has 5,000 characters"),
+    "transcript": ("a.txt", lambda: "a\n" * 10**6, "the reference text has 2,000,000 characters"),
+    "cue": ("a.srt", lambda: "00:00:00,000 --> 00:00:01,000\n" + "<a " * 10**6, "a.srt:1: the cue is over the limit"),
+    "columns": ("m.jsonl", lambda: jsonl(*({f"key {n}": 1} for n in range(2000))), "2,000 columns"),
+    "nested line": ("m.jsonl", lambda: '{"path": ' + "[" * 10**5, "m.jsonl:1: its brackets are nested too deeply"),
+    "nested array": ("m.json", lambda: "[" * 10**5, "nested too deeply"),
+    "number": ("m.jsonl", lambda: '{"offset": ' + "1" * 5000 + "}", "thousands of digits"),
+    "unpacked": ("m.jsonl.gz", lambda: gzip.compress(bytes(10**7), 1) * 500, "over the limit of 100 MB"),
+}
+
+
+@pytest.mark.parametrize(("name", "content", "cause"), PAST_A_LIMIT.values(), ids=PAST_A_LIMIT)
+def test_input_past_a_limit_is_refused_quickly(make, tmp_path, name, content, cause):
+    path = make(name, content(), "a.wav")
+    started = time.process_time()
+    message = refusal(tmp_path if path.stem == "a" else path)
+    assert time.process_time() - started < 5
+    assert cause in message and len(message) < 1000
+    path.unlink()
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -369,6 +437,6 @@ def test_reading_imports_nothing_heavy(make):
     code = (
         "import sys, pathlib; from harness.clips.manifest import read_clips;"
         "read_clips(pathlib.Path(sys.argv[1]));"
-        "assert not {'torch', 'numpy', 'soundfile'} & set(sys.modules)"
+        "assert not {'torch', 'numpy', 'soundfile', 'pyarrow', 'python_calamine', 'pysubs2'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, make("m.csv", "path\na.wav", "a.wav")], check=True)

@@ -11,7 +11,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from devkit.projects import CLIPS, MODELS, REPOSITORY, edited_json, write_clips
-from harness.execution.cache import Cache
+from harness.execution.cache import Cache, open_cache
 from tests.gate import equiv
 from tests.projects import finish, own_model, record, run, start, write_project
 
@@ -233,3 +233,18 @@ def test_an_edit_in_a_module_that_remote_code_imports_is_seen(tmp_path):
     helper.write_text("def prepare(): raise ValueError('the helper was edited')")
     status, output = finish(start(tmp_path, env=environment))
     assert (status, "the helper was edited" in output) == (2, True), output
+
+
+def test_no_cache_needs_no_cache_that_can_be_written(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("EQUIV_CACHE", str(tmp_path / "file" / "cache"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "scratch"))
+    with open_cache(reuse=False) as cache:
+        cache.put("a", b"kept")
+        assert cache.get("a") == b"kept"
+    assert not any((tmp_path / "scratch").iterdir())
+    monkeypatch.setattr("tempfile.tempdir", None)
+    write_project(tmp_path)
+    assert run(tmp_path).status == 2
+    assert run(tmp_path, "--no-cache", "--update").status == 0
