@@ -6,11 +6,15 @@ from harness.results import (
     CaseInfo,
     CaseResult,
     Choice,
+    CostlyNode,
     Divergence,
     Finding,
+    ModuleError,
     PipelineResult,
+    Place,
     Results,
     Segment,
+    Site,
     SuiteResult,
     WerSummary,
     WordErrors,
@@ -52,6 +56,17 @@ def passing(clips=CLIPS, steps=23):
         pipelines={name: _pipeline(name, cases, steps) for name in PIPELINES},
     )
     return Results(verdict="pass", suites={SUITE: suite}, environment={"torch": "2.13.0"}, seconds=12.5)
+
+
+def without_golden(wer):
+    results = passing()
+    suite = results.suites[SUITE]
+    for case in suite.cases.values():
+        case.golden_text = None
+    for pipeline in suite.pipelines.values():
+        counts = WordErrors(substitutions=round(100 * wer), words=100)
+        pipeline.wer, pipeline.wer_overall = wer, WerSummary(counts=counts, wer=wer)
+    return results
 
 
 def broken_step(results=None):
@@ -123,6 +138,44 @@ def with_segments(native, onnx):
     return results
 
 
+def site(modules, first, second=None):
+    """Every seventh module has no tensor to compare, the first has no error, and those from `first` on differ."""
+    noise = random.Random(modules)
+    names = [f"model.decoder.layers.{index // 5}.sublayer_{index % 5}" for index in range(modules)]
+    errors = [
+        None if index % 7 == 6 else noise.uniform(0.3, 3) * (1 if index < first else 3000) * bool(index)
+        for index in range(modules)
+    ]
+    return Site(
+        module=names[first],
+        node=f"/{names[first].replace('.', '/')}/MatMul",
+        file="decoder_with_past_model.onnx",
+        cause="Its weight is the checkpoint's, transposed.",
+        second=None if second is None else Place(module=names[second]),
+        errors=[ModuleError(module=name, over_noise=error) for name, error in zip(names, errors, strict=True)],
+        threshold=30.0,
+    )
+
+
+def diagnosed():
+    """Three findings: a site and a second fault among 1000 modules, a range among ten, and what to keep in float."""
+    results = broken_step()
+    exact, ranged = results.findings
+    exact.site = site(1000, first=400, second=990)
+    errors = site(10, first=7).errors
+    ranged.site = Site(between=(errors[5].module, errors[7].module), errors=errors, threshold=30.0)
+    nodes = [
+        CostlyNode(module=f"model.encoder.layers.{layer}.fc2", node=node, file="encoder_model_int8.onnx", **measured)
+        for layer, node, measured in [
+            (3, "/layers.3/fc2/MatMul_quant", {"kl": 0.021, "added_bytes": 1_769_472}),
+            (0, None, {"kl": 0.00042, "added_bytes": 3_538_944}),
+        ]
+    ]
+    over = Finding(suite=SUITE, pipeline="onnx", stage="encoder", message="it is over its budget", keep_in_float=nodes)
+    results.findings.append(over)
+    return results
+
+
 def unchecked():
     error = "there is no golden\nRecord one with `equiv check --update`."
     return Results(verdict="error", suites={SUITE: SuiteResult(verdict="error", error=error)})
@@ -156,10 +209,16 @@ def with_text_everywhere(text):
         notes=[text],
         stand_ins=[text],
         artefacts={text: {text: text}},
+        clip_files={text: text},
+        cases_digest=text,
+        rerun_folder=text,
         cases={text: CaseInfo(golden_text=f"{text} {text}", **dict.fromkeys(texts, text))},
         pipelines={text: pipeline},
     )
     finding = Finding(suite=text, pipeline=text, case=text, stage="text", message=f"{text}\n{text}", follows=text)
+    place = dict.fromkeys(("module", "node", "file"), text)
+    finding.site = Site(**place, second=Place(**place), errors=[ModuleError(module=text, over_noise=1.0)])
+    finding.keep_in_float = [CostlyNode(**place, kl=1.0, added_bytes=1)]
     return Results(verdict="fail", findings=[finding], suites={text: suite}, environment={text: text})
 
 

@@ -1,33 +1,54 @@
-"""Adds what a reader of the report needs to hear a case and to run it again."""
+"""Adds what a reader of the report needs to hear a case, to run it again, and to know which clips ran."""
 
 import functools
 import shlex
 from collections.abc import Collection
+from pathlib import Path
 
 from harness.clips.audio import PREVIEW_RATE, load_audio, make_preview, wav_bytes
 from harness.clips.case import Case, probe_name
+from harness.clips.manifest import manifests_of
 from harness.clips.probes import Item
 from harness.execution.cache import Cache, key
 from harness.execution.machine import software_key
-from harness.files import relative, write_atomically
+from harness.files import relative, typed_path, write_atomically
 from harness.judge.suite import Checked
 from harness.results import Preview
 from harness.suite.config import Config
 from harness.suite.options import Options
 from harness.suite.plan import Plan
+from harness.suite.sources import local
 from harness.trace import Probe, ReferenceProfile
 
 _FAILING_SECONDS = 2400
 _PASSING_SECONDS = 600
 SAVED_INPUTS = "probe-inputs"
+_RERUN_REPORT = "rerun"
+
+
+def _rerun_command(config: Config, suite: str, options: Options) -> list[str]:
+    """To be run in the suite's root. Its report goes below this run's, which someone is reading."""
+    report = options.report / _RERUN_REPORT
+    flags = [f"--config={config.file.name}", f"--suite={suite}"] if config.file else options.rerun
+    shown = relative(report, config.root) if report.is_relative_to(config.root) else report
+    return ["equiv", "check", *flags, *([] if options.audio else ["--no-audio"]), f"--report={shown}"]
+
+
+def _without_home(folder: Path) -> str:
+    """Reports are passed around, and need not name anyone's account."""
+    home = typed_path("~")
+    return (("~" / folder.relative_to(home)) if folder.is_relative_to(home) else folder).as_posix()
 
 
 class Attachments:
     def __init__(self, config: Config, suite: str, plan: Plan, options: Options, cache: Cache) -> None:
         self._suite, self._plan, self._options, self._cache = suite, plan, options, cache
         self._suites = len(config.suites)
-        flags = ["--config", relative(config.file), "--suite", suite] if config.file else options.rerun
-        self._command = ["equiv", "check", *flags]
+        self._root, self._command = config.root, _rerun_command(config, suite, options)
+        clips = local(config.suites[suite].clips, config.root)
+        self._clips_folder = clips if clips.is_dir() else clips.parent
+        # Hashed now, since they may be edited while the run goes on.
+        self._manifests = {file: cache.digest(file) for file in manifests_of(clips)}
         self._preview = functools.cache(self._stored_or_made)
 
     def prepare(self) -> None:
@@ -39,7 +60,8 @@ class Attachments:
         failing = {
             name for one in result.pipelines.values() for name, case in one.cases.items() if case.status == "fail"
         }
-        previews = self._within_budget([case for case in self._plan.cases if case.id in result.cases], failing)
+        ran = [case for case in self._plan.cases if case.id in result.cases]
+        previews = self._within_budget(ran, failing)
         saved = {probe.id: self._save(probe, profile.sample_rate) for probe in profile.probes if probe.id in failing}
         cases = {
             name: info.model_copy(
@@ -58,7 +80,19 @@ class Attachments:
             else one
             for one in checked.findings
         ]
-        return Checked(result=result.model_copy(update={"cases": cases}), findings=findings)
+        added = {"cases": cases, "rerun_folder": _without_home(self._root), **self._digests(ran)}
+        return Checked(result=result.model_copy(update=added), findings=findings)
+
+    def _digests(self, cases: list[Case]) -> dict[str, object]:
+        files = self._manifests | {case.path: self._plan.watch.seen_digest(case.path) for case in cases if case.path}
+        contents = {
+            case.id: (self._plan.inputs[case.id], case.reference_text, case.language, case.source_language)
+            for case in cases
+        }
+        return {
+            "clip_files": {relative(file, self._clips_folder): digest for file, digest in files.items()},
+            "cases_digest": key(contents),
+        }
 
     def _save(self, probe: Probe, rate: int) -> str | None:
         """Gives the name of its first input in the report's folder."""

@@ -5,32 +5,51 @@ import math
 from harness.report import phrases
 from harness.report.segments import Cue, cues, rows
 from harness.report.word_diff import Runs, exact_diff, normalised_diff
-from harness.results import NATIVE, CaseInfo, CaseResult, Choice, Divergence, Results, SuiteResult
+from harness.results import NATIVE, CaseInfo, CaseResult, Choice, Divergence, Finding, Results, Site, SuiteResult
 
 MAX_BARS = 100
 SMALLEST_PLOTTED_ERROR = 1e-8
 # A fault there has no decoding step, though the logits of the first one show it.
 _BEFORE_DECODING = ("features", "prompt", "encoder")
+_OF_ONE_CASE = ("the text is unchanged", "the input: ", "The input is saved ")
+"""How those lines of a finding start that hold only for the case that it describes."""
 
 Fields = dict[str, object]
 
 
 def case_data(results: Results) -> list[Fields]:
-    return [_suite(name, suite) for name, suite in results.suites.items() if suite.pipelines]
+    return [_suite(name, suite, results.findings) for name, suite in results.suites.items() if suite.pipelines]
 
 
-def _suite(name: str, suite: SuiteResult) -> Fields:
+def _suite(name: str, suite: SuiteResult, findings: list[Finding]) -> Fields:
     ids = dict.fromkeys([*suite.cases, *(case for each in suite.pipelines.values() for case in each.cases)])
     strengths = [each.adapter_strength for each in suite.pipelines.values()]
+    own = {index: finding for index, finding in enumerate(findings) if finding.suite == name}
+    finding_of = {
+        (finding.pipeline, case): index
+        for index, finding in reversed(own.items())
+        for case in (finding.case, *finding.cases)
+    }
     return {
         "name": name,
         "pipelines": list(suite.pipelines),
         "adapterStrengths": [None if strength is None else f"{strength:.2f}" for strength in strengths],
-        "cases": [_case(case, suite) for case in ids],
+        "advice": {index: _advice(finding, suite) for index, finding in own.items()},
+        "rerunFolder": suite.rerun_folder,
+        "cases": [_case(case, suite, finding_of) for case in ids],
     }
 
 
-def _case(case: str, suite: SuiteResult) -> Fields:
+def _advice(finding: Finding, suite: SuiteResult) -> str:
+    """What the finding says of all its cases. Each case has its own numbers and transcripts."""
+    pipeline = suite.pipelines.get(finding.pipeline)
+    described = pipeline.cases.get(finding.case or "") if pipeline else None
+    said = (described.message or "").split("\n") if described else []
+    starts = (*_OF_ONE_CASE, f"{NATIVE}  ", f"{finding.pipeline}  ")
+    return "\n".join(line for line in finding.message.split("\n") if line not in said and not line.startswith(starts))
+
+
+def _case(case: str, suite: SuiteResult, finding_of: dict[tuple[str, str | None], int]) -> Fields:
     info = suite.cases.get(case) or CaseInfo()
     outcomes = {name: pipeline.cases.get(case) for name, pipeline in suite.pipelines.items()}
     native = outcomes.get(NATIVE) or CaseResult()
@@ -47,44 +66,75 @@ def _case(case: str, suite: SuiteResult) -> Fields:
         language=info.language,
         length=None if info.seconds is None else phrases.duration(info.seconds),
         source=info.source_text,
-        reference=info.reference_text,
+        human=info.reference_text,
         savedInput=info.saved_input,
         rerun=info.rerun or None,
         preview=info.preview and info.preview.model_dump(),
-        transcripts=[_transcript(text, native.text, info) for text in texts],
+        transcripts=[{"text": text, "against": _diffs(text, native=native.text)} for text in texts],
+        # Only native is held against these two: what it gets wrong is the model's doing, and no export's.
+        nativeAgainst=_diffs(native.text, golden=info.golden_text, human=info.reference_text),
         segments=segments or None,
         segmentRows=[None if each == segments else rows(segments, each) for each in variants] or None,
-        outcomes=[each and _outcome(each, texts, variants) for each in outcomes.values()],
+        outcomes=[
+            each and _outcome(each, texts, variants, finding_of.get((name, case))) for name, each in outcomes.items()
+        ],
     )
 
 
-def _transcript(text: str, native_text: str | None, info: CaseInfo) -> Fields:
-    diffs: dict[str, tuple[Runs, Runs]] = {}
-    if native_text is not None:
-        diffs["native"] = exact_diff(native_text, text)
-    if info.golden_text is not None:
-        diffs["golden"] = exact_diff(info.golden_text, text)
-    if info.reference_text is not None:
-        diffs["reference"] = normalised_diff(info.reference_text, text)
-    changed = {baseline: sides if max(map(len, sides)) > 1 else None for baseline, sides in diffs.items()}
-    return {"text": text, "against": changed}
+def _diffs(text: str | None, **baselines: str | None) -> dict[str, tuple[Runs, Runs] | None]:
+    """None for a baseline that the text agrees with."""
+    diffs = {
+        name: (normalised_diff if name == "human" else exact_diff)(baseline, text)
+        for name, baseline in baselines.items()
+        if text is not None and baseline is not None
+    }
+    return {name: sides if max(map(len, sides)) > 1 else None for name, sides in diffs.items()}
 
 
-def _outcome(result: CaseResult, texts: list[str], variants: list[tuple[Cue, ...]]) -> Fields:
+def _outcome(result: CaseResult, texts: list[str], variants: list[tuple[Cue, ...]], finding: int | None) -> Fields:
     return _without_none(
         status=result.status,
+        finding=finding,
         transcript=None if result.text is None else texts.index(result.text),
         segmentRows=variants.index(cues(result.segments)) if variants and result.segments else None,
         stop=result.stop,
         stage=result.stage,
         step=None if result.stage in _BEFORE_DECODING else result.step,
         message=result.message,
-        error=None if result.error is None else phrases.magnitude(result.error),
-        tolerance=None if result.tolerance is None else phrases.magnitude(result.tolerance),
+        error=_figure(result.error),
+        tolerance=_figure(result.tolerance),
         wordErrors=result.word_errors and f"{result.word_errors.errors} in {result.word_errors.words}",
         plot=_plot(result) if result.step_errors else None,
-        stageErrors={stage: phrases.magnitude(error) for stage, error in result.stage_errors.items()} or None,
+        stageErrors={stage: _figure(error) for stage, error in result.stage_errors.items()} or None,
         divergence=result.divergence and _divergence(result.divergence),
+    )
+
+
+def _figure(value: float | None) -> str | None:
+    """As the case's message writes its tolerance."""
+    return None if value is None else f"{value:.3g}"
+
+
+def site_plot(site: Site) -> Fields:
+    """A value is null where nothing was measured. JSON has no infinity, so that is a word."""
+    modules = [each.module for each in site.errors]
+
+    def place(module: str | None) -> int | None:
+        return modules.index(module) if module is not None and module in modules else None
+
+    span = None
+    if site.module is None and site.between:
+        agrees, differs = map(place, site.between)
+        if all(index is not None or end is None for index, end in zip((agrees, differs), site.between, strict=True)):
+            span = 0 if agrees is None else agrees + 1, len(modules) - 1 if differs is None else differs
+    values = [each.over_noise for each in site.errors]
+    return _without_none(
+        modules=modules,
+        values=[value if value is None or math.isfinite(value) else "Infinity" for value in values],
+        threshold=site.threshold if site.threshold and math.isfinite(site.threshold) else None,
+        first=place(site.module),
+        second=place(site.second.module) if site.second else None,
+        span=span,
     )
 
 
@@ -112,7 +162,7 @@ def _divergence(divergence: Divergence) -> Fields:
     return {
         "step": divergence.step,
         "after": divergence.after,
-        "gap": phrases.magnitude(divergence.gap),
+        "gap": _figure(divergence.gap),
         "native": choices(divergence.native),
         "candidate": choices(divergence.candidate),
     }

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from harness.report import phrases
-from harness.report.case_view import case_data
+from harness.report import phrases, scope
+from harness.report.case_view import case_data, site_plot
 from harness.results import PipelineResult, Results, Stage, SuiteResult, WordErrors
 
 MAX_PLAIN_BYTES = 20_000_000
@@ -19,8 +19,11 @@ MAX_PLAIN_BYTES = 20_000_000
 
 _WORST_CLIPS = 5
 _HERE = Path(__file__).parent
-_STYLES = ("theme.css", "page.css", "case.css")
-_SCRIPTS = ("dom.js", "charts.js", "transcripts.js", "playback.js", "segments.js", "case.js", "matrix.js", "main.js")
+_STYLES = ("theme.css", "page.css", "case.css", "plot.css", "print.css")
+_SCRIPTS = (
+    "dom.js", "address.js", "charts.js", "transcripts.js", "playback.js", "segments.js", "case.js", "matrix.js",
+    "main.js",
+)  # fmt: skip
 
 _TEMPLATES = Environment(
     loader=FileSystemLoader(_HERE / "templates"),
@@ -29,7 +32,7 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals.update(phrases=phrases)
+_TEMPLATES.globals.update(phrases=phrases, scope=scope, site_plot=site_plot)
 
 
 def render_html(results: Results) -> str:

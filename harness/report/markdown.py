@@ -6,7 +6,7 @@ Text from a run appears only inside code spans and fences, where markup, links a
 import re
 from collections.abc import Iterator
 
-from harness.report import phrases
+from harness.report import phrases, scope
 from harness.report.terminal import format_error, format_finding
 from harness.results import Results, SuiteResult, Verdict
 from harness.wording import count, printable
@@ -36,7 +36,7 @@ def _blocks(results: Results) -> Iterator[str]:
     yield f"## {_ICONS[results.verdict]} {phrases.VERDICT_TITLES[results.verdict]}{partial}{using}"
     if results.verdict == "pass":
         yield phrases.cause(results)
-    if entries := phrases.not_checked(results):
+    if entries := scope.not_checked(results):
         yield f"Not checked:\n\n{_bullets(entries)}"
     for error in phrases.errors(results):
         yield _fenced(format_error(error))
@@ -54,8 +54,14 @@ def _blocks(results: Results) -> Iterator[str]:
 def _table(suite: SuiteResult) -> str:
     # A bar ends a cell even inside a code span, and renderers disagree on how to escape one.
     rows = [phrases.pipeline_row(_code(name.replace("|", "¦")), each, suite) for name, each in suite.pipelines.items()]
-    alignment = [":--" if i < phrases.WORD_COLUMNS else "--:" for i in range(len(phrases.PIPELINE_COLUMNS))]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [phrases.PIPELINE_COLUMNS, alignment, *rows])
+    titles = list(phrases.PIPELINE_COLUMNS)
+    if phrases.has_chrf(suite):
+        after_wer = titles.index("WER") + 1
+        titles.insert(after_wer, "chrF")
+        for row, pipeline in zip(rows, suite.pipelines.values(), strict=True):
+            row.insert(after_wer, phrases.score(pipeline.chrf))
+    alignment = [":--" if i < phrases.WORD_COLUMNS else "--:" for i in range(len(titles))]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [titles, alignment, *rows])
 
 
 def _bullets(items: list[str]) -> str:

@@ -31,6 +31,22 @@ def percent(rate: float | None) -> str:
     return ABSENT if rate is None else f"{rate:.2%}"
 
 
+def score(chrf: float | None) -> str:
+    return ABSENT if chrf is None else f"{chrf:.1f}"
+
+
+def size(amount: int) -> str:
+    """Of bytes."""
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if abs(amount) >= scale:
+            return f"{amount / scale:.1f} {unit}"
+    return f"{amount} B"
+
+
+def has_chrf(suite: SuiteResult) -> bool:
+    return any(pipeline.chrf is not None for pipeline in suite.pipelines.values())
+
+
 def points(change: float | None) -> str:
     """A change of a rate, in percentage points."""
     if change is None:
@@ -189,4 +205,4 @@ def _agreement(results: Results) -> str:
     cases = " and ".join(case_counts(*suites)) or "no cases"
     if not candidates:
         return f"Only native ran, and it passed on {cases}."
-    return f"{count(candidates, 'pipeline')} passed against native on {cases}."
+    return f"{count(candidates, 'pipeline')} passed against native, the trained model, on {cases}."

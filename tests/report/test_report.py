@@ -1,15 +1,13 @@
 import base64
 import io
 import re
-import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import soundfile
-from playwright.sync_api import Error as PlaywrightError
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from harness.clips.audio import make_preview
 from harness.report.html import render_html
@@ -18,67 +16,10 @@ from harness.report.terminal import format_finding, format_summary
 from harness.report.word_diff import exact_diff, normalised_diff
 from harness.results import CaseInfo, CaseResult, Finding, PipelineResult, Results
 from harness.wording import side_by_side
+from tests.report.pages import address, listed, tone
 from tests.sample_results import SUITE, broken_step, passing, unchecked, with_segments, with_text_everywhere
 
-BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
-OFFLINE_FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 MARKUP = """</script><!--<script></title><b class="x">'&amp; #1 100% </b>"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    installed = next(filter(None, map(shutil.which, BROWSERS)), None)
-    with sync_playwright() as playwright:
-        try:
-            launched = playwright.chromium.launch(executable_path=installed, args=OFFLINE_FLAGS)
-        except PlaywrightError:
-            if installed:
-                raise
-            launched = None
-        if launched is None:
-            pytest.fail("No browser: put chromium on PATH, or run `playwright install chromium`.", pytrace=False)
-        yield launched
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a report, and fails the test if the page logs an error or asks for another file."""
-    pages, problems = [], []
-    file = tmp_path / "index.html"
-
-    def open_report(results, address="", **options):
-        file.write_text(render_html(results), encoding="utf-8")
-        page = browser.new_page(**options)
-        pages.append(page)
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-        page.on("request", lambda sent: sent.url.startswith((file.as_uri(), "data:")) or problems.append(sent.url))
-        page.goto(file.as_uri() + address)
-        return page
-
-    yield open_report
-    for page in pages:
-        page.close()
-    assert not problems
-
-
-def address(case, pipeline=""):
-    return f"#suite={SUITE}&case={case}&pipeline={pipeline}"
-
-
-def listed(page):
-    return page.locator(".matrix tbody th").all_text_contents()
-
-
-def tone(seconds, rate=16_000):
-    return np.sin(np.arange(int(seconds * rate)) * 2 * np.pi * 220 / rate).astype(np.float32) / 2
 
 
 def test_a_failure_is_plain_without_javascript(show):
@@ -90,7 +31,7 @@ def test_a_failure_is_plain_without_javascript(show):
     assert "Not equivalent" in banner
     assert "partial run" in banner
     assert "manual / en_2: the decoder's cached step differs from native" in banner
-    assert page.locator(".not-checked li").all_text_contents() == ["onnx: tokenizer"]
+    assert page.locator(".not-checked li").last.text_content() == "onnx: tokenizer"
     facts = page.locator(".card .facts").last.inner_text().split("\n")
     assert facts[:2] == ["1/4 clips, 1/1 probe passed", "over tolerance"]
     states = page.locator(".card .state").all_text_contents()
@@ -140,10 +81,9 @@ def test_a_finding_links_to_its_evidence(show):
     page.get_by_role("link", name="Open en_2").first.click()
     case = page.get_by_role("dialog")
     expect(case.locator("[aria-current=true]")).to_contain_text("manual")
-    headings = case.locator(".diff h4").all_text_contents()
-    assert headings == ["Against native and the golden", "Against the reference text"]
-    assert case.locator("del").all_text_contents() == ["tomorrow"] * 2
-    assert case.locator("ins").all_text_contents() == ["to morrow"] * 2
+    assert case.locator(".diff h4").all_text_contents() == ["Against native"]
+    assert case.locator("del").all_text_contents() == ["tomorrow"]
+    assert case.locator("ins").all_text_contents() == ["to morrow"]
     assert case.locator(".choices tbody tr:first-child code").all_text_contents() == ['" tomorrow"', '" to"']
     assert (case.locator(".plot rect").count(), case.locator(".plot rect.over").count()) == (23, 22)
     assert case.locator(".command code").inner_text() == "pytest -m equivalence -k en_2"

@@ -8,42 +8,27 @@ async function readSuites() {
   return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"))).json();
 }
 
-/** #suite=...&case=...&pipeline=... */
-function caseAddress(suite, item, pipeline) {
-  const parts = { suite: suite.name, case: item.id, ...(pipeline && { pipeline }) };
-  return `#${new URLSearchParams(parts)}`;
-}
-
-/** The case that the page's address names, if any. With no pipeline named, the first that failed. */
-function addressedCase(suites) {
-  const parts = new URLSearchParams(location.hash.slice(1));
-  const suite = suites.find(({ name }) => name === parts.get("suite"));
-  const item = suite?.cases.find(({ id }) => id === parts.get("case"));
-  if (!item) return null;
-  const named = suite.pipelines.indexOf(parts.get("pipeline"));
-  const column = [
-    item.outcomes[named] ? named : -1,
-    item.outcomes.findIndex((outcome) => outcome?.status === "fail"),
-    item.outcomes.findLastIndex((outcome) => outcome?.plot),
-    item.outcomes.findIndex(Boolean),
-    0,
-  ].find((index) => index >= 0);
-  return { suite, item, column };
-}
-
 function start(suites) {
-  if (!suites.some((suite) => suite.cases.length)) return;
-  const matrix = new Matrix(document.getElementById("cases"), suites);
+  const matrix = suites.some((suite) => suite.cases.length) && new Matrix(document.getElementById("cases"), suites);
   const dialog = html("dialog", { "aria-labelledby": "case-title" });
+  const close = () => dialog.close();
+  let view;
 
   function followAddress() {
+    if (matrix) matrix.setFilters(addressedFilters());
     const addressed = addressedCase(suites);
-    if (!addressed) return dialog.close();
+    if (!addressed) return close();
     const focused = document.activeElement.id;
-    playback.stop();
-    fill(dialog, caseView(addressed, matrix.neighbours(addressed), () => dialog.close()));
-    if (dialog.open) (document.getElementById(focused) ?? document.getElementById("close-case")).focus();
-    else dialog.showModal();
+    // Another pipeline of the same case leaves the player alone, so that the audio goes on.
+    if (!view || view.item !== addressed.item) {
+      playback.stop();
+      view = addressed.item && new CaseView(addressed, close);
+      fill(dialog, view ? view.element : unknownCaseView(addressed.problem, close));
+      dialog.scrollTop = 0;
+    }
+    view?.show(addressed, matrix.neighbours(addressed));
+    if (!dialog.open) dialog.showModal();
+    else (document.getElementById(focused) ?? document.getElementById("close-case")).focus({ preventScroll: true });
     revealFirstDifferences(dialog);
   }
 
@@ -51,13 +36,31 @@ function start(suites) {
     // The event is queued, so another case may have opened since.
     if (dialog.open) return;
     playback.stop();
+    view = undefined;
     fill(dialog);
-    if (addressedCase(suites)) history.pushState(null, "", location.pathname + location.search);
+    if (addressedCase(suites)) history.pushState(null, "", withFilters(""));
   });
-  dialog.addEventListener("click", (event) => event.target === dialog && dialog.close());
+  closeOnBackdrop(dialog);
+  addEventListener("click", keepFiltersOnClick);
   addEventListener("hashchange", followAddress);
   document.body.append(dialog);
   followAddress();
 }
 
+/** A drag that selects text also ends in a click on the dialog, as does one on its scroll bar. */
+function closeOnBackdrop(dialog) {
+  const isOutside = ({ target, clientX }) => target === dialog && clientX < dialog.getBoundingClientRect().left;
+  let beganOutside = false;
+  dialog.addEventListener("pointerdown", (event) => (beganOutside = isOutside(event)));
+  dialog.addEventListener("click", (event) => beganOutside && isOutside(event) && dialog.close());
+}
+
+function openSectionsForPrint() {
+  const closed = [...document.querySelectorAll("details:not([open])")];
+  for (const section of closed) section.open = true;
+  addEventListener("afterprint", () => closed.forEach((section) => (section.open = false)), { once: true });
+}
+
+for (const holder of document.querySelectorAll("[data-site-plot]")) fill(holder, sitePlot(JSON.parse(holder.dataset.sitePlot)));
+addEventListener("beforeprint", openSectionsForPrint);
 readSuites().then(start);

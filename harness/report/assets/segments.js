@@ -66,9 +66,8 @@ function clockTime(hundredths) {
   return `${hundredths < 0 ? "-" : ""}${hours ? `${hours}:${`${minutes}`.padStart(2, "0")}` : minutes}:${seconds}`;
 }
 
-/** The case's player moves to the segment, and the two never sound at once. */
+/** The case's player moves to the segment, and falls silent. */
 function segmentPlayer(preview, audio) {
-  audio.addEventListener("play", () => playback.stop());
   return (button, start, end) => {
     audio.pause();
     audio.currentTime = start;

@@ -1,35 +1,25 @@
 // A transcript beside those it is compared with, and the token at which it diverges from native.
 
-const BASELINES = {
-  native: { name: "native", same: "Same text as native" },
-  golden: { name: "the golden", same: "Same text as the golden" },
-  reference: { name: "the reference text", same: "Same words as the reference text" },
-};
-
-function transcriptDiffs({ text, against }, pipeline) {
-  const baselines = Object.keys(against).filter((baseline) => baseline !== pipeline || pipeline !== "native");
-  // The golden usually is native's text, and one diff then serves both.
-  const diffs = new Map();
-  for (const baseline of baselines.filter((baseline) => against[baseline])) {
-    const key = JSON.stringify(against[baseline]);
-    diffs.set(key, [...(diffs.get(key) ?? []), baseline]);
-  }
-  const agreement = (baseline) => html("span", {}, statusMark("pass"), BASELINES[baseline].same);
+/** Native is held against the golden, and every other pipeline against native. */
+function transcriptDiff(item, { text, against }, pipeline) {
+  const [baseline, name, diffs] =
+    pipeline === "native" ? ["golden", "the golden", item.nativeAgainst] : ["native", "native", against];
+  if (diffs[baseline]) return diffBox("div.diff", `Against ${name}`, [baseline, pipeline], diffs[baseline]);
   return [
-    [...diffs.values()].map((alike) => diffBox(alike, against[alike[0]], pipeline)),
-    !diffs.size && html("div.diff", {}, textLine(pipeline, [text])),
-    html("p.links", {}, baselines.filter((baseline) => !against[baseline]).map(agreement)),
+    html("div.diff", {}, textLine(pipeline, [text])),
+    baseline in diffs && html("p.links", {}, html("span", {}, statusMark("pass"), `Same text as ${name}`)),
   ];
 }
 
-function diffBox(baselines, [removed, added], pipeline) {
-  return html(
-    "div.diff",
-    {},
-    html("h4", {}, `Against ${baselines.map((baseline) => BASELINES[baseline].name).join(" and ")}`),
-    textLine(baselines[0], removed, "del"),
-    textLine(pipeline, added, "ins"),
-  );
+function ownErrors(item) {
+  const human = "source" in item ? "the human translation" : "the human transcript";
+  if (!item.nativeAgainst.human) return html("p.muted", {}, `None: native has the same words as ${human}.`);
+  const title = `Native against ${human}. No export caused these.`;
+  return diffBox("div.diff.own-errors", title, ["human", "native"], item.nativeAgainst.human);
+}
+
+function diffBox(name, title, [baseline, pipeline], [removed, added]) {
+  return html(name, {}, html("h4", {}, title), textLine(baseline, removed, "del"), textLine(pipeline, added, "ins"));
 }
 
 function textLine(label, runs, changeTag) {
