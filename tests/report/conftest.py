@@ -1,4 +1,5 @@
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from playwright.sync_api import sync_playwright
 from harness.report.html import render_html
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
+DESKTOP = {"width": 1280, "height": 720}
 OFFLINE_FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -33,24 +35,44 @@ def browser():
         yield launched
 
 
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a report, from results or a file, and fails the test if the page logs an error or asks for another file."""
-    pages, problems = [], []
+@pytest.fixture(scope="package")
+def tab(browser):
+    """One for all tests: a new one costs more than most of them do."""
+    return browser.new_page(permissions=["clipboard-read", "clipboard-write"])
 
-    def open_report(report, address="", **options):
-        file = report if isinstance(report, Path) else tmp_path / "index.html"
+
+@pytest.fixture
+def show(browser, tab, tmp_path):
+    """Opens a report, from results or a file, and fails the test if the page logs an error or asks for another file.
+
+    Each call replaces the report before it, unless it gives options of a browser context.
+    """
+    files, problems = [], []
+    listeners = {
+        "pageerror": lambda error: problems.append(error),
+        "console": lambda message: message.type == "error" and problems.append(message.text),
+        "request": lambda sent: sent.url.startswith((*files, "data:")) or problems.append(sent.url),
+    }
+
+    def watched(page):
+        for event, listener in listeners.items():
+            page.on(event, listener)
+            cleanup.callback(page.remove_listener, event, listener)
+        return page
+
+    def open_report(report, address="", viewport=DESKTOP, **options):
+        file = report if isinstance(report, Path) else tmp_path / str(len(files)) / "index.html"
         if file is not report:
+            file.parent.mkdir()
             file.write_text(render_html(report), encoding="utf-8")
-        page = browser.new_page(**options)
-        pages.append(page)
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-        page.on("request", lambda sent: sent.url.startswith((file.as_uri(), "data:")) or problems.append(sent.url))
+        files.append(file.as_uri())
+        page = watched(cleanup.enter_context(browser.new_page(**options))) if options else tab
+        page.set_viewport_size(viewport)
+        page.emulate_media(media="null")
         page.goto(file.as_uri() + address)
         return page
 
-    yield open_report
-    for page in pages:
-        page.close()
+    with ExitStack() as cleanup:
+        watched(tab)
+        yield open_report
     assert not problems

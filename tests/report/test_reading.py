@@ -22,7 +22,6 @@ from tests.report.pages import address, listed, tone
 from tests.sample_results import SUITE, broken_step, diagnosed, passing, site, unchecked, without_golden
 
 PHONE = {"width": 390, "height": 800}
-CLIPBOARD = ["clipboard-read", "clipboard-write"]
 RELEASED = Path(__file__).parents[1] / "released" / "format-1" / "results.json"
 CUT_OFF = """nodes => nodes.filter((node) => {
   const { left, right, width } = node.getBoundingClientRect();
@@ -103,7 +102,7 @@ def test_a_case_tells_the_exports_errors_from_the_models_and_writes_one_toleranc
 
 
 def test_the_filters_outlast_back_a_reload_and_a_copied_link(show):
-    page = show(broken_step(), permissions=CLIPBOARD)
+    page = show(broken_step())
     page.select_option("[name=language]", "en")
     page.fill("[name=search]", "e o")
     page.check("[name=failing]")
@@ -118,7 +117,7 @@ def test_the_filters_outlast_back_a_reload_and_a_copied_link(show):
     page.go_back()
     expect(page.get_by_role("dialog")).to_be_hidden()
     is_filtered()
-    page.goto("about:blank")
+    page.goto(page.url.partition("#")[0] + "?elsewhere")
     page.go_back()
     is_filtered()
     page.reload()
@@ -301,7 +300,7 @@ def test_the_copied_command_reruns_one_case_and_leaves_the_report_alone(show, tm
     assert equiv(project / "elsewhere", "check", "--no-audio", "--no-probes").status == 1
     report = project / "reports" / "index.html"
     before = report.read_bytes()
-    page = show(report, permissions=CLIPBOARD)
+    page = show(report)
 
     files = [manifest, *(Path(row["audio_filepath"]) for row in our_rows("en_2", "en_6"))]
     digests = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
