@@ -16,7 +16,7 @@ from harness.judge.suite import Checked
 from harness.model_files import files_to_ship
 from harness.phases.context import Builds, Context
 from harness.progress import Progress
-from harness.specs import EXPORT_SETTINGS, LONG_FORM_SETTINGS, GraphsSpec, ReferenceSpec
+from harness.specs import EXPORT_SETTINGS, LONG_FORM_SETTINGS, STOCK_CONFIGS, GraphsSpec, ReferenceSpec
 from harness.suite.config import Config, Suite
 from harness.suite.options import Options
 from harness.suite.plan import Planner, outline
@@ -62,6 +62,8 @@ def _stage(config: Config, name: str, staged: Path, options: Options, progress: 
         copy(graphs, staged / "onnx")
     for folder in (staged / "merged", staged / "onnx"):
         folder.chmod(staged.stat().st_mode)
+        if folder.name == "onnx" and (folder / "config.json").exists():
+            (folder := folder / STOCK_CONFIGS).mkdir()
         _add_configs(folder, plan.reference, staged / "merged", config.suites[name])
 
 

@@ -1,5 +1,6 @@
 """Runs a folder that `equiv export` wrote, with the loop that the gate checked."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +20,8 @@ from harness.graphs.onnx_files import read_signature
 from harness.results import Segment
 from harness.runtimes.graphs.runtime import Graphs
 from harness.runtimes.offers import Host, Session
-from harness.specs import CPU, EXPORT_SETTINGS, CaseNeeds, GraphsSpec, ReferenceSpec, Settings
-from harness.trace import ReferenceProfile, Transcript
+from harness.specs import CPU, EXPORT_SETTINGS, STOCK_CONFIGS, CaseNeeds, GraphsSpec, ReferenceSpec, Settings
+from harness.trace import ReferenceProfile, Transcript, Window
 
 
 class ExportedModel:
@@ -29,6 +30,7 @@ class ExportedModel:
             raise CannotCheckError(f"{folder}: no such folder. Give the one that `equiv export` wrote.")
         files = find_graphs(Path(folder), None)
         home = files[0].parent
+        home = home / STOCK_CONFIGS if (home / STOCK_CONFIGS).is_dir() else home
         told = read_json(home / EXPORT_SETTINGS) if (home / EXPORT_SETTINGS).exists() else {}
         spec = GraphsSpec(name="", graph_files=tuple(map(read_signature, files)), providers=providers)
         reference = ReferenceSpec(home, None, Settings(**told), CaseNeeds("", "", {}))
@@ -40,19 +42,22 @@ class ExportedModel:
         samples, family = self._samples(audio), self._in_language(language)
         if isinstance(family, LongFormFamily):
             return self._long_form(family, samples).text
-        return " ".join(filter(None, (self._decode(family, part) for part in windows(samples, family.window))))
+        return " ".join(filter(None, (self._decode(family, part).text for part in windows(samples, family.window))))
 
     def segments(self, audio: str | Path | Array, language: str | None = None) -> list[Segment]:
-        """Whisper's transcript with timestamps: each has `start` and `end` in seconds, and `text`."""
+        """Whisper's segments, or a transducer's words: each has `start` and `end` in seconds, and `text`."""
         samples, family = self._samples(audio), self._in_language(language)
-        if not isinstance(family, LongFormFamily):
+        if isinstance(family, LongFormFamily):
+            return self._long_form(family.with_generate(return_timestamps=True), samples).segments
+        generate = family.settings.generate | {"return_timestamps": True}
+        if not (family := family.with_settings(replace(family.settings, generate=generate))).gives_timestamps:
             raise CannotCheckError("this model gives no timestamps: use transcribe()")
-        return self._long_form(family.with_generate(return_timestamps=True), samples).segments
+        return self._decode(family, samples).segments
 
     def translate(self, text: str) -> str:
         if self._family.takes != "text":
             raise CannotCheckError("this is a speech model: use transcribe()")
-        return self._decode(self._family, text)
+        return self._decode(self._family, text).text
 
     def _in_language(self, language: str | None) -> Family:
         return self._family.for_case(Case("", self._family.takes, "", language=language))
@@ -77,8 +82,9 @@ class ExportedModel:
 
         return family.decode_long((clip.shape[-1], audible_frames), open_window, Keeper(lambda _: None))
 
-    def _decode(self, family: Family, source: Source) -> str:
+    def _decode(self, family: Family, source: Source) -> Window:
         features = family.features([source])
         session = self._graphs.start(family, features, None)[0]
         prompt = family.prompt(detector(session))
-        return family.text(family.decoding.tokens(family.decoding.decode(session, features, prompt).path))
+        family.transcribe(window := Window(), family.decoding.decode(session, features, prompt).path)
+        return window

@@ -15,6 +15,9 @@ CPU = "CPUExecutionProvider"
 EXPORT_SETTINGS = "equivalence.json"
 """In a folder that `equiv export` wrote: the language and prompt that it was checked with."""
 
+STOCK_CONFIGS = "transformers"
+"""The subfolder for transformers' configs and tokenizer, in an export whose own config.json is another library's."""
+
 LONG_FORM_SETTINGS = (
     "return_timestamps", "return_token_timestamps", "condition_on_prev_tokens", "prompt_ids", "prompt_condition_type",
     "temperature", "no_speech_threshold", "logprob_threshold", "compression_ratio_threshold",
@@ -199,7 +202,8 @@ class GraphsSpec(TorchSpec):
         # transformers.js keeps its configs above its `onnx` folder.
         is_subfolder = self.folder.name == "onnx" and not (self.folder / "config.json").exists()
         above = [self.folder.parent] if is_subfolder and (self.folder.parent / "config.json").exists() else []
-        return [*sorted(graphs), self.folder, *above]
+        below = [folder] if (folder := self.folder / STOCK_CONFIGS).is_dir() else []
+        return [*sorted(graphs), self.folder, *below, *above]
 
     @property
     def first_stage(self) -> Stage:

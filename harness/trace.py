@@ -58,6 +58,8 @@ class Window(Record):
     """If that is not what the reference did: how near to a threshold the reference was."""
     times: list[float] | None = None
     """When each token starts, in seconds from the window's start."""
+    segments: list[Segment] = []
+    """A transducer's words or tokens with the times of their frames, if the suite asks for them."""
     alignment_error: float = 0.0
     """How far the attention that gives those times is from the reference's, on average."""
     language_flip: LanguageFlip | None = None
@@ -112,7 +114,9 @@ class Trace(Record):
 
     @property
     def segments(self) -> list[Segment]:
-        return self.transcript.segments if self.transcript else []
+        if self.transcript:
+            return self.transcript.segments
+        return [segment for window in self.windows for segment in window.segments]
 
     @property
     def tokens(self) -> list[int]:
@@ -147,7 +151,7 @@ class Trace(Record):
 
 
 class Signal(Record):
-    kind: Literal["speech", "reversed", "silence", "noise", "onset", "faint"]
+    kind: Literal["speech", "reversed", "silence", "noise", "onset", "faint", "late", "early"]
     length: int
     """In samples, or in words for a text model."""
 
@@ -173,6 +177,7 @@ class DecodingRules(Record):
     idle: dict[str, JsonValue] = {}
     """Settings that do nothing in this suite, and would under other arguments of `generate()`."""
     prompts: dict[str, list[int]] = {}
+    remedy: str = "Copy the reference's generation settings into its folder."
 
 
 class StepKind(Record):

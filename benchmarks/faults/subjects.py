@@ -76,6 +76,7 @@ QWEN = Subject("qwen2-audio-mini")
 MOONSHINE = Subject("moonshine-mini")
 MARIAN = Subject("marian-mini", ("es_1", "es_2", "es_3", "es_7"))
 CTC = Subject("wav2vec2-mini")
+TDT = Subject("parakeet-tdt-mini")
 RECORDER = Subject("wav2vec2-mini", stereo_rate=44100)
 CLASSIFIER = Subject("lone-graph")
 SUBTITLES = Subject(

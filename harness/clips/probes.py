@@ -75,6 +75,14 @@ def audio_probes(
     return probes
 
 
+def with_pauses(rate: int) -> list[Probe]:
+    """For a model that normalises over the whole clip, and may pass over frames."""
+    return [
+        _probe("leading-silence", "2 s of silence, then 2 s of speech", [Signal(kind="late", length=4 * rate)]),
+        _probe("trailing-silence", "2 s of speech, then 2 s of silence", [Signal(kind="early", length=4 * rate)]),
+    ]
+
+
 def text_probes(boundaries: dict[str, list[int]], longest: int) -> list[Probe]:
     return [
         _probe("shortest", "an empty text", [_speech(0)]),
@@ -110,6 +118,10 @@ def _samples(signal: Signal, seed: Array) -> Array:
             samples = np.clip(np.roll(seed, -loudest) * 4 / (abs(seed[loudest]) or 1), -1, 1)
         case "reversed":
             samples = np.roll(seed, -loudest)[::-1]
+        case "late" | "early":
+            speech = _samples(_speech(signal.length // 2), seed)
+            silence = signal.length - len(speech)
+            samples = np.pad(speech, (silence, 0) if signal.kind == "late" else (0, silence))
         case "speech" | "faint":
             # A very short probe taken from the clip's start would be silence.
             samples = np.roll(seed, signal.length // 2 - loudest) * (1 if signal.kind == "speech" else 0.003)

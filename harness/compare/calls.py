@@ -1,16 +1,16 @@
 """Compares one session with one recorded call, and reduces the logits to the per-step summaries that a trace keeps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from harness.arrays import Array, Tensors, absolute_error, log_softmax, relative_error, scale_between, step_kl
 from harness.crashes import enter_stage
 from harness.decoding.search import Steps
-from harness.decoding.strategies import Forced, detector
+from harness.decoding.strategies import Decoding, Forced, detector
 from harness.errors import ShapeError
 from harness.families.kinds.family import Family
-from harness.recording import Call
+from harness.recording import LENGTHS, Call
 from harness.results import Choice, Divergence
 from harness.runtimes.offers import Caches, Session
 from harness.specs import Limits
@@ -41,7 +41,7 @@ def compare_call(
     note_encoder_error(window, session, call)
     steps = family.decoding.steps
     enter_stage(steps.first, 0 if steps.has_decoder else None)
-    compare_logits(window, logits, call, limits.is_reduced)
+    compare_logits(window, logits, call, limits.is_reduced, family.decoding.heads)
     if limits.is_reduced and isinstance(session, Caches) and session.has_cache:
         _compare_cache(window, session, call, logits)
     return logits
@@ -55,6 +55,13 @@ def _features_error(actual: Tensors, expected: Tensors) -> float:
 
 
 def note_encoder_error(window: Window, session: Session, call: Call) -> None:
+    ours, theirs = (encoded.get(LENGTHS) for encoded in (session.encoded, call.encoded))
+    if ours is not None and theirs is not None and ours.tolist() != theirs.tolist():
+        enter_stage("encoder")
+        raise ShapeError(
+            f"the encoder's lengths are {ours.tolist()} frames, and native's are {theirs.tolist()}\n"
+            "Decoding stops by that length, so a shorter one drops the last words."
+        )
     for name, expected in call.encoded.items():
         if (actual := session.encoded.get(name)) is not None:
             error = 0.0 if actual is expected else relative_error(actual, expected)
@@ -106,6 +113,19 @@ def _pattern(actual: Array, expected: Array) -> str | None:
     return None
 
 
+def _one_head(actual: Array, expected: Array, heads: Mapping[str, slice]) -> str | None:
+    """Of a model that makes several choices at a step, if only one of them is off."""
+    # Log-probabilities of all heads together shift each one's by what is wrong with the others.
+    errors = {name: np.ptp((actual - expected)[:, head], axis=-1).max() for name, head in heads.items()}
+    name = max(errors, key=errors.__getitem__)
+    if len(heads) == 1 or sorted(errors.values())[-2] > errors[name] / 100:
+        return None
+    ours, theirs = actual[:, heads[name]], expected[:, heads[name]]
+    shifts = {"later": ours[:, 1:] - theirs[:, :-1], "earlier": ours[:, :-1] - theirs[:, 1:]}
+    way = next((way for way, rest in shifts.items() if np.ptp(rest, axis=-1).max() < errors[name] / 100), None)
+    return f"only the {name} logits differ" + (f": they are native's, one place {way}" if way else "")
+
+
 def _strength(actual: Array, adapted: Array, base: Array) -> tuple[list[float], list[float]]:
     """At each step that the adapter changes: the share of that change in `actual`, and the size of the rest."""
     effect, found = (change - change.mean(axis=-1, keepdims=True) for change in (adapted - base, actual - base))
@@ -128,16 +148,21 @@ def compare_prompt(window: Window, prompt: list[int], family: Family, model: For
         window.language_flip = LanguageFlip(gap=float(expected[theirs] - expected[ours]), kl=kl)
 
 
-def compare_logits(window: Window, logits: Array, reference: Call, reduced: bool) -> None:
+def compare_logits(
+    window: Window, logits: Array, reference: Call, reduced: bool, heads: Mapping[str, slice] = Decoding.heads
+) -> None:
     """`logits` run along the reference's path."""
     window.errors = step_errors(logits, reference.logits)
     if FLOOR < max(window.errors) < np.inf:
-        window.pattern = _pattern(logits[0, :_PATTERN_STEPS], reference.logits[0, :_PATTERN_STEPS])
+        first = logits[0, :_PATTERN_STEPS], reference.logits[0, :_PATTERN_STEPS]
+        window.pattern = _one_head(*first, heads) or _pattern(*first)
     if reference.base_logits is not None and np.isfinite(logits).all():
         window.strength, window.strength_noise = _strength(logits[0], reference.logits[0], reference.base_logits[0])
     if reduced:
-        window.kl = step_kl(logits, reference.logits)
-        window.agreed = int((logits.argmax(-1) == reference.logits.argmax(-1)).all(axis=0).sum())
+        parts = [(logits[..., head], reference.logits[..., head]) for head in heads.values()]
+        window.kl = np.sum([step_kl(*part) for part in parts], axis=0).tolist()
+        # Only the token counts here: neighbouring durations are often close, and mostly give the same text.
+        window.agreed = int((parts[0][0].argmax(-1) == parts[0][1].argmax(-1)).all(axis=0).sum())
 
 
 def best_choices(scores: Array, spell: Callable[[int], str]) -> list[Choice]:
@@ -149,14 +174,15 @@ def divergence(family: Family, path: list[int], logits: Array, reference: Call) 
     """`family` is the reference's. Tokens are compared on the scores that choose them, after its rules."""
     differing = [step for step, pair in enumerate(zip(path, reference.path, strict=False)) if pair[0] != pair[1]]
     decoding = family.decoding
-    if not differing or decoding.tokens(path) == decoding.tokens(reference.path):
+    if not differing or decoding.is_same(path, reference.path):
         return None
 
     def scores(all_logits: Array, step: int) -> Array:
         return decoding.scores(reference, step, all_logits[0, step])
 
     def gap(step: int) -> float:
-        return min(decoding.gap(reference, step, path[step]), _FAR) if path[step] < reference.logits.shape[-1] else _FAR
+        is_known = decoding.token(path[step]) < reference.logits.shape[-1]
+        return min(decoding.gap(reference, step, path[step]), _FAR) if is_known else _FAR
 
     def best(all_logits: Array) -> list[Choice]:
         return best_choices(scores(all_logits, step), lambda token: family.tokenizer.decode([token]))

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Literal
 
 from harness.errors import CannotCheckError
-from harness.graphs.protocol import PAST, unknown_layout
+from harness.graphs.protocol import PAST, SIGNAL, unknown_layout
 from harness.specs import GraphFile
 
-Role = Literal["encoder", "embed", "decoder", "decoder_with_past", "decoder_merged", "whole"]
+Role = Literal["encoder", "embed", "decoder", "decoder_with_past", "decoder_merged", "joiner", "whole"]
 
 HIDDEN_NAMES = ("last_hidden_state", "encoder_hidden_states", "encoder_outputs")
 """What exports call the encoder's output."""
@@ -79,11 +79,19 @@ def without_other_variants(files: Sequence[GraphFile], variant: str | None) -> l
     return [file for file in files if not any(is_variant(file, other) for other in files)]
 
 
+def without_spectrogram(files: Sequence[GraphFile]) -> list[GraphFile]:
+    """Folders for onnx-asr often hold its preprocessor's graph. It runs its own copy, and never that one."""
+    is_nemo = any(SIGNAL in file.inputs for file in files)
+    return [file for file in files if not (is_nemo and set(file.inputs) == {"waveforms", "waveforms_lens"})]
+
+
 def role_of(inputs: Collection[str], outputs: Collection[str], label: str) -> Role:
     if "use_cache_branch" in inputs:
         return "decoder_merged"
-    if any(name.startswith(_CACHE_INPUTS) for name in inputs):
+    if any(name.startswith(_CACHE_INPUTS) for name in inputs) or {"targets", "target_length"} <= set(inputs):
         return "decoder_with_past"
+    if "decoder_outputs" in inputs or (len(inputs) == 2 and "joiner" in label.lower()):
+        return "joiner"
     if {*HIDDEN_NAMES, "inputs_embeds"} & set(inputs):
         return "decoder"
     if "decoder_input_ids" in inputs:

@@ -13,6 +13,10 @@ from harness.wording import names
 
 WAVEFORM = "waveform"
 """Among a case's features: the samples themselves, for graphs that compute their own features."""
+SIGNAL = "audio_signal"
+"""NeMo's name for a spectrogram of [batch, bins, frames]."""
+BLANK = "<blk>"
+"""How onnx-asr and sherpa-onnx know the blank in a vocabulary."""
 PAST = "past_key_values."
 PRESENT = "present."
 CROSS_ATTENTION = "cross_attentions."
@@ -44,12 +48,14 @@ class ModelShape:
     """What a driver must know of the model, where its graphs do not say."""
 
     cache_shape: tuple[int, int]
-    """Key/value heads and head size."""
+    """Key/value heads and head size. Of a transducer, the layers and the width of its state."""
     positions: int | None
     audio_token: int | None = None
     """The id in the prompt that the encoder's output takes the place of. None if the decoder attends to it."""
     normalises_waveform: bool = False
     masks_frames: bool = False
+    blank: int | None = None
+    """Set for a transducer."""
 
 
 def without_waveform(features: Tensors) -> Tensors:

@@ -198,8 +198,21 @@ class LogitsCriterion(Criterion):
         return Fault(code, stage, headline, details, step if has_step else None, advice, is_numeric=True)
 
 
+def _frame_times_fault(ours: Window, theirs: Window, allowed: float) -> Fault | None:
+    pairs = list(zip(ours.segments, theirs.segments, strict=False))
+    shifts = [max(abs(one.start - other.start), abs(one.end - other.end)) for one, other in pairs]
+    if sum(shifts) <= allowed * len(shifts):
+        return None
+    one, other = pairs[shifts.index(max(shifts))]
+    detail = f"{other.text!r} is at {one.start} to {one.end} s, not {other.start} to {other.end} s"
+    advice = "Look at its duration logits, and at its limit of symbols for a frame."
+    return Fault("times-differ", "timing", "the same tokens get other times", [detail], advice=advice)
+
+
 def times_fault(ours: Window, theirs: Window, allowed: float) -> Fault | None:
     """`allowed` is how many seconds the times of the same tokens may be apart on average."""
+    if theirs.segments and ours.tokens == theirs.tokens:
+        return _frame_times_fault(ours, theirs, allowed)
     if not (ours.times and theirs.times) or ours.tokens != theirs.tokens:
         return None
     shifts = [abs(one - other) for one, other in zip(ours.times, theirs.times, strict=True)]

@@ -124,13 +124,15 @@ class Exact(LogitsCriterion):
                 if ours.decision_gap <= tolerance:
                     return self._tie("rules", "sides of a threshold", details)
                 return Fault("decision-differs", "rules", "it decides otherwise from the same tokens", details)
-            if (fault := times_fault(ours, theirs, allowed=0)) and ours.alignment_error > _SAME_ALIGNMENT:
+            # A transducer's times come from its path, so the step at which that diverges tells a tie.
+            is_far = ours.divergence.gap > tolerance if ours.divergence else ours.alignment_error > _SAME_ALIGNMENT
+            if (fault := times_fault(ours, theirs, allowed=0)) and is_far:
                 return fault
             if fault and (tie := self._tie("timing", "alignments", fault.details)):
                 return tie
         if trace.text != native.text:
             return Fault("text-differs", "text", "the same tokens give other text")
-        for one, other in zip_longest(trace.segments, native.segments):
+        for one, other in zip_longest(trace.segments, native.segments) if native.transcript else ():
             if one != other:
                 shown = {
                     name: f"{s.start} to {s.end} s: {s.text}" if s else ""

@@ -63,7 +63,7 @@ def rule_differences(candidate: DecodingRules, native: DecodingRules, with_idle:
             break
     if rules := _rule_differences(candidate, native) + (idle_differences(candidate, native) if with_idle else []):
         lines = [f"its decoding rules differ from native's: {rules[0]}", *rules[1:]]
-        message = "\n".join([*lines, "Copy the reference's generation settings into its folder."])
+        message = "\n".join([*lines, candidate.remedy])
         differences["rules"] = Problem(code="rules-differ", message=message)
     return differences
 

@@ -147,5 +147,7 @@ class ClientText(SimilarText):
             rounding = f"{self.limits.precision} rounding, " if self.limits.is_reduced else ""
             lines.append(
                 f"Its features do not explain it{on(unexplained)}, which leaves {rounding}its search and tokenizer."
+                if self.observations.reference.decodes_long_clips
+                else f"The cause{on(unexplained)} is among {rounding}its own features, search and tokenizer."
             )
         return lines

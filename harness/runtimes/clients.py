@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from functools import cached_property
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,7 +15,7 @@ from harness.files import read_json
 from harness.graphs.discovery import assign_roles
 from harness.graphs.onnx_files import session_options
 from harness.runtimes.offers import Host, importing
-from harness.specs import Client, ClientSpec, GraphsSpec
+from harness.specs import STOCK_CONFIGS, Client, ClientSpec, GraphsSpec
 from harness.trace import CandidateProfile
 
 _TOKENS_A_SECOND = 6
@@ -87,6 +86,11 @@ def _language_and_task(family: Family) -> tuple[str | None, str]:
     words = {number: family.tokenizer.convert_ids_to_tokens(number).strip("<|>") for number in prompt}
     language = next((words[number] for number in prompt if number in family.language_choices()), None)
     return None if family.detects_language else language, "translate" if "translate" in words.values() else "transcribe"
+
+
+def _parakeet_head(family: Family) -> str | None:
+    kind, _, head = str(family.config.model_type).partition("_")
+    return head if kind == "parakeet" else None
 
 
 def _has_timestamps(family: LongFormFamily, samples: Array) -> bool:
@@ -184,10 +188,13 @@ class _OnnxClient(_Client):
 
 class OnnxAsr(_OnnxClient):
     front_end = "suppresses no token"
-    hint = "For Whisper it needs encoder_model, decoder_model_merged, vocab.json and added_tokens.json."
+    hint = (
+        "For Whisper it needs encoder_model, decoder_model_merged, vocab.json and added_tokens.json. "
+        "For Parakeet it needs NeMo's file names and vocab.txt."
+    )
 
     def runs(self, family: Family) -> bool:
-        return family.takes == "audio" and (super().runs(family) or not family.decoding.steps.has_decoder)
+        return super().runs(family) or bool(_parakeet_head(family)) or not family.decoding.steps.has_decoder
 
     @staticmethod
     def features(family: LongFormFamily, samples: Array) -> Array:
@@ -199,12 +206,13 @@ class OnnxAsr(_OnnxClient):
         from onnx_asr.utils import ModelNotSupportedError
 
         kind = "whisper" if isinstance(self.reference, LongFormFamily) else "wav2vec2-ctc"
+        kind = f"nemo-conformer-{head}" if (head := _parakeet_head(self.reference)) else kind
         config = read_json(file) if (file := self.folder / "config.json").exists() else {}
         options = session_options({"intra_op_num_threads": self.threads} | self.graphs.runtime_options)
         try:
             return onnx_asr.load_model(
                 config.get("model_type", kind) if "architectures" not in config else kind,
-                self.graphs.config_folders[-1],
+                [one for one in self.graphs.config_folders if one != self.folder / STOCK_CONFIGS][-1],
                 quantization=self.spec.variant,
                 sess_options=options,
                 providers=list(self.graphs.providers),
@@ -229,7 +237,7 @@ class SherpaOnnx(_OnnxClient):
         self._opened: dict[tuple[str | None, str], Any] = {}
 
     def runs(self, family: Family) -> bool:
-        return super().runs(family) or family.config.model_type == "moonshine"
+        return super().runs(family) or family.config.model_type == "moonshine" or bool(_parakeet_head(family))
 
     @staticmethod
     def features(family: LongFormFamily, samples: Array) -> Array:
@@ -245,25 +253,33 @@ class SherpaOnnx(_OnnxClient):
         roles = assign_roles(self.graphs.graph_files)
         encoder, decoder = roles.get("encoder"), roles.get("decoder_merged") or roles.get("decoder_with_past")
         tokens = [file for folder in self.graphs.config_folders for file in sorted(folder.glob("*tokens.txt"))]
-        if not (encoder and decoder and tokens):
-            raise FileNotFoundError("the folder lacks an encoder, a decoder with a cache, or tokens.txt")
-        files: dict[str, Path] = {"encoder": encoder.path, "decoder": decoder.path, "tokens": tokens[0]}
+        head = _parakeet_head(self.reference)
+        graphs = {"model": encoder} if head == "ctc" else {"encoder": encoder, "decoder": decoder}
+        graphs |= {"joiner": roles.get("joiner")} if head in ("rnnt", "tdt") else {}
+        files = {name: graph and graph.path for name, graph in graphs.items()} | {"tokens": next(iter(tokens), None)}
+        if lacking := [name for name, file in files.items() if not file]:
+            raise FileNotFoundError(f"the folder lacks these of its files: {', '.join(lacking)}")
         return {name: str(file) for name, file in files.items()}
 
-    def hear(self, samples: Array, family: Family) -> str:
+    def _recogniser(self, language: str | None, task: str) -> Any:
         from sherpa_onnx import OfflineRecognizer
 
-        is_whisper = isinstance(family, LongFormFamily)
-        language, task = told = _language_and_task(family) if is_whisper else (None, "")
+        options = self._files() | {"num_threads": self.threads}
+        if isinstance(self.reference, LongFormFamily):
+            return OfflineRecognizer.from_whisper(**options, language=language or "", task=task)
+        if not (head := _parakeet_head(self.reference)):
+            return OfflineRecognizer.from_moonshine_v2(**options)
+        options["feature_dim"] = self.reference.extractor.feature_size
+        if head == "ctc":
+            return OfflineRecognizer.from_nemo_ctc(**options)
+        return OfflineRecognizer.from_transducer(**options, model_type="nemo_transducer")
+
+    def hear(self, samples: Array, family: Family) -> str:
+        told = _language_and_task(family) if isinstance(family, LongFormFamily) else (None, "")
         if told not in self._opened:
             # One at a time, as each holds the weights.
             self._opened.clear()
-            options = self._files() | {"num_threads": self.threads}
-            self._opened[told] = (
-                OfflineRecognizer.from_whisper(**options, language=language or "", task=task)
-                if is_whisper
-                else OfflineRecognizer.from_moonshine_v2(**options)
-            )
+            self._opened[told] = self._recogniser(*told)
         stream = self._opened[told].create_stream()
         stream.accept_waveform(family.sample_rate, samples)
         self._opened[told].decode_stream(stream)

@@ -11,6 +11,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from harness.errors import CannotCheckError
 from harness.families.kinds.family import Family
 from harness.files import read_json
+from harness.graphs.protocol import BLANK, SIGNAL
 from harness.model_files import ExportConfig, ModelFiles, OwnFiles
 from harness.specs import EXPORT_SETTINGS, CandidateSpec, CheckpointSpec, GraphFile, GraphsSpec
 
@@ -36,6 +37,7 @@ _ONNX_ASR_RULES = {
     "max_sequence_length": "max_new_tokens",
 }
 _UNREAD = ("language_prompt_ids", "language_suffix_ids", "text_start_token_id", "tokenizer_type", "preprocessor")
+_NEMO = "nemo-conformer-"
 _SHERPA_RULES = {"sot": "decoder_start_token_id", "eot": "eos_token_id", "no_timestamps": "no_timestamps_token_id"}
 
 
@@ -47,6 +49,8 @@ def read_export_config(graphs: Sequence[GraphFile], files: Mapping[str, Path], r
     )
     if config.get("model_type") == "speech-llm":
         stated = _onnx_asr(config, files["config.json"])
+    elif str(config.get("model_type")).startswith(_NEMO) or any(SIGNAL in graph.inputs for graph in graphs):
+        stated = _nemo(config, graphs, files, reference)
     elif config.get("model_type") == "wav2vec2-ctc" or is_fed_lengths:
         stated = _onnx_asr_ctc(config, files, reference)
     else:
@@ -69,17 +73,56 @@ def _onnx_asr(config: dict[str, Any], file: Path) -> ExportConfig:
     )
 
 
+def _token_table(file: Path) -> dict[int, str]:
+    try:
+        # Not splitlines(), which also breaks at characters that a token may hold.
+        rows = [line.split(" ") for line in file.read_text(encoding="utf-8").removesuffix("\n").split("\n")]
+        return {int(number): token for token, number in rows}
+    except ValueError as error:
+        raise CannotCheckError(f"{file}: each line must be a token, a space and an id ({error})") from None
+
+
+def _nemo(
+    config: dict[str, Any], graphs: Sequence[GraphFile], files: Mapping[str, Path], reference: Family
+) -> ExportConfig:
+    """What onnx-asr or sherpa-onnx would take from the folder, with their defaults for what it does not say."""
+    if not reference.config.model_type.startswith("parakeet"):
+        raise CannotCheckError(
+            f"onnx: these graphs are in NeMo's layout, and the model is no Parakeet ({reference.config.model_type})."
+        )
+    blank = getattr(reference.config, "blank_token_id", reference.tokenizer.pad_token_id)
+    tables = {name: _token_table(files[name]) for name in ("vocab.txt", "tokens.txt") if name in files}
+    rules: dict[str, Any] = {"decoder_start_token_id": blank}
+    if any("decoder_outputs" in graph.inputs or "joiner" in graph.path.name for graph in graphs):
+        metadata = next((graph.metadata for graph in graphs if SIGNAL in graph.inputs), {})
+        is_tdt = metadata.get("is_tdt") == "1" or "tdt" in metadata.get("url", "")
+        rules |= {"head": "tdt"} if is_tdt else {"head": "rnnt", "max_symbols_per_step": 10}
+        # Without it, the number of bins is up to the caller.
+        rules |= {"num_mel_bins": int(bins)} if (bins := metadata.get("feat_dim", "")).isdecimal() else {}
+    elif "vocab.txt" in tables:
+        rules |= {
+            "num_mel_bins": config.get("features_size", 80),
+            "subsampling_factor": config.get("subsampling_factor", 8),
+            "max_symbols_per_step": config.get("max_tokens_per_step", 10),
+        }
+        rules |= {"head": kind.removeprefix(_NEMO)} if (kind := str(config.get("model_type"))).startswith(_NEMO) else {}
+    truth, vocabularies = reference.vocabularies()["the tokenizer"], {}
+    for name, table in tables.items():
+        found = next((number for number, token in table.items() if token == BLANK), None)
+        rules |= {"blank_token_id": found} if found != blank else {}
+        rules |= {"vocab_size": len(table)} if len(table) != reference.config.vocab_size else {}
+        # Unlike other runtimes' tables, these must list the added tokens too.
+        spelt = {number: truth.get(blank, token) if token == BLANK else token for number, token in table.items()}
+        vocabularies[name] = dict.fromkeys(truth, "") | spelt
+    return ExportConfig(rules=rules, vocabularies=vocabularies, is_complete=True)
+
+
 def _onnx_asr_ctc(config: dict[str, Any], files: Mapping[str, Path], reference: Family) -> ExportConfig:
     if not (file := files.get("vocab.txt")):
         raise CannotCheckError(f"{files['config.json']}: a wav2vec2-ctc folder needs its vocab.txt")
-    try:
-        rows = [line.split(" ") for line in file.read_text(encoding="utf-8").splitlines()]
-        table = {int(number): token for token, number in rows}
-    except ValueError as error:
-        raise CannotCheckError(f"{file}: each line must be a token, a space and an id ({error})") from None
-    tokenizer = reference.tokenizer
+    table, tokenizer = _token_table(file), reference.tokenizer
     # onnx-asr knows the blank and the word break by these names only, and would print the tokenizer's.
-    theirs = {tokenizer.pad_token: "<blk>", getattr(tokenizer, "word_delimiter_token", "▁"): "▁"}
+    theirs = {tokenizer.pad_token: BLANK, getattr(tokenizer, "word_delimiter_token", "▁"): "▁"}
     ours = {name: f"{name} (onnx-asr needs {needed})" for name, needed in theirs.items()}
     ours |= {needed: name for name, needed in theirs.items()}
     spelt = {tokenizer.convert_tokens_to_ids(name): "" for name in theirs}

@@ -177,7 +177,7 @@ class OpenVino(Graphs):
     def tables(self, expected: dict[Table, TableSketch]) -> Iterator[Reading]:
         for role, file in assign_roles(self._spec.graph_files).items():
             wanted: dict[Table, tuple[str, ...]] = {}
-            if {"input_ids", "decoder_input_ids"} & set(file.inputs):
+            if {"input_ids", "decoder_input_ids", "targets"} & set(file.inputs):
                 wanted["encoder" if role == "encoder" else "decoder", "embedding table"] = ("Gather", "If")
             # At fp32 every logit is compared at every step, which leaves no row of the head unseen.
             if "logits" in file.outputs and self._spec.limits.is_reduced:

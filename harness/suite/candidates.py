@@ -8,7 +8,13 @@ from typing import TypedDict
 from harness.errors import CannotCheckError, require_installed
 from harness.execution.cache import Cache
 from harness.files import relative
-from harness.graphs.discovery import graphs_in_use, is_merged_in_name_only, plain_stand_ins, without_other_variants
+from harness.graphs.discovery import (
+    graphs_in_use,
+    is_merged_in_name_only,
+    plain_stand_ins,
+    without_other_variants,
+    without_spectrogram,
+)
 from harness.model_files import config_files
 from harness.specs import (
     CPU,
@@ -148,6 +154,7 @@ class Candidates:
             table.onnx, self._root, table.variant, lambda graph: signature(graph, self._cache).sidecars
         )
         files = without_other_variants([read_graph(path, self._cache) for path in paths], table.variant)
+        files = without_spectrogram(files)
         label = table.onnx + (f" ({table.variant})" if table.variant else "")
         label += ", with your graphs" if spec.user_graphs else ""
         spec = replace(

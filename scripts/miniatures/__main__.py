@@ -3,13 +3,16 @@
 import argparse
 
 from devkit.projects import MODELS
-from scripts.miniatures import granite, marian, moonshine, qwen2_audio, wav2vec2
+from scripts.miniatures import granite, marian, moonshine, parakeet, qwen2_audio, wav2vec2
 from scripts.training import make_repeatable
 
 RECIPES = {
     "granite-mini": granite,
     "moonshine-mini": moonshine,
     "marian-mini": marian,
+    "parakeet-ctc-mini": parakeet.CTC,
+    "parakeet-tdt-mini": parakeet.TDT,
+    "parakeet-rnnt-mini": parakeet.RNNT,
     "qwen2-audio-mini": qwen2_audio,
     "wav2vec2-mini": wav2vec2,
 }

@@ -1,11 +1,11 @@
-"""Whisper in sherpa-onnx's layout, which a test has sherpa-onnx itself load."""
+"""Whisper and a transducer in sherpa-onnx's layouts, which tests have sherpa-onnx itself load."""
 
 import base64
 
 import onnx
 import torch
 from torch.nn.functional import gelu
-from transformers import AutoTokenizer, WhisperForConditionalGeneration
+from transformers import AutoModelForRNNT, AutoModelForTDT, AutoTokenizer, WhisperForConditionalGeneration
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tests.artefacts.hand_made import Part
@@ -74,6 +74,54 @@ def sherpa_whisper(name, folder):
     edit_graph(folder / "tiny-encoder.onnx", metadata(**_ids(model.generation_config), **_sizes(config)))
     tokenizer = AutoTokenizer.from_pretrained(name)
     write_tokens(tokenizer, tokenizer.eos_token_id, folder / "tiny-tokens.txt")
+    return folder
+
+
+def sherpa_transducer(source, folder):
+    """Traced as NeMo traces it: the decoder's states get the tracer's names, and the joiner ends in a log-softmax."""
+    is_tdt = "tdt" in source.name
+    model = (AutoModelForTDT if is_tdt else AutoModelForRNNT).from_pretrained(source, attn_implementation="eager")
+    config, width = model.config, model.config.decoder_hidden_size
+
+    def encode(signal, length):
+        output = model.encoder(signal.transpose(1, 2), torch.arange(signal.shape[2]) < length[:, None])
+        return output.last_hidden_state.transpose(1, 2), output.attention_mask.sum(-1)
+
+    def predict(targets, length, *states):
+        predicted, states = model.decoder.lstm(model.decoder.embedding(targets), states)
+        return predicted.transpose(1, 2), length + 0, *states
+
+    def join(heard, predicted):
+        heard, predicted = model.encoder_projector(heard.mT), model.decoder.decoder_projector(predicted.mT)
+        return model.joint(predicted[:, None], heard[:, :, None]).log_softmax(-1)
+
+    def export(part, compute, inputs, outputs, axes):
+        names = {"input_names": list(inputs), "output_names": outputs, "dynamic_axes": axes}
+        torch.onnx.export(Part(model, compute), tuple(inputs.values()), folder / f"{part}.onnx", dynamo=False, **names)
+
+    folder.mkdir()
+    encoder = config.encoder_config
+    inputs = {"audio_signal": torch.zeros(2, encoder.num_mel_bins, 101), "length": torch.tensor([100, 60])}
+    export("encoder", encode, inputs, ["outputs", "encoded_lengths"], {"audio_signal": [0, 2], "length": [0]})
+    inputs = {"targets": torch.ones(1, 1, dtype=torch.int32), "target_length": torch.ones(1, dtype=torch.int32)}
+    inputs |= {name: torch.zeros(config.num_decoder_layers, 1, width) for name in ("states.1", "onnx::Slice_3")}
+    axes = {"targets": [0], "target_length": [0], "states.1": [1], "onnx::Slice_3": [1]}
+    export("decoder", predict, inputs, ["outputs", "prednet_lengths", "states", "v162"], axes)
+    inputs = {"encoder_outputs": torch.zeros(1, encoder.hidden_size, 1), "decoder_outputs": torch.zeros(1, width, 1)}
+    export("joiner", join, inputs, ["outputs"], {name: [0] for name in inputs})
+    facts = metadata(
+        model_type="EncDecRNNTBPEModel",
+        url=f"https://example.com/{source.name}",
+        vocab_size=config.vocab_size - 1,
+        normalize_type="per_feature",
+        pred_rnn_layers=config.num_decoder_layers,
+        pred_hidden=width,
+        subsampling_factor=encoder.subsampling_factor,
+        feat_dim=encoder.num_mel_bins,
+    )
+    edit_graph(folder / "encoder.onnx", facts)
+    tokens = [*AutoTokenizer.from_pretrained(source).convert_ids_to_tokens(range(config.blank_token_id)), "<blk>"]
+    (folder / "tokens.txt").write_text("".join(f"{token} {i}\n" for i, token in enumerate(tokens)), encoding="utf-8")
     return folder
 
 

@@ -13,6 +13,7 @@ from harness.runtimes.graphs.driver import Driver, Parts
 from harness.runtimes.graphs.encoder_decoder import EncoderDecoder, Stateful, WholeModel
 from harness.runtimes.graphs.sherpa import SherpaWhisper
 from harness.runtimes.graphs.speech_llm import SpeechLlm
+from harness.runtimes.graphs.transducer import DecoderJoint, SherpaTransducer
 from harness.specs import GraphFile, GraphRole, GraphsSpec
 
 GraphsByRole = dict[Role, BoundGraph]
@@ -20,7 +21,7 @@ OpenFile = Callable[[GraphFile, str], BoundGraph]
 """Opens a file under a label."""
 DECODERS: tuple[Role, ...] = ("decoder", "decoder_with_past", "decoder_merged")
 # The first that fits is taken.
-_LAYOUTS = (SherpaWhisper, SpeechLlm, Stateful, EncoderDecoder)
+_LAYOUTS = (DecoderJoint, SherpaTransducer, SherpaWhisper, SpeechLlm, Stateful, EncoderDecoder)
 
 
 def open_graphs(spec: GraphsSpec, open_file: OpenFile, torch_graphs: Mapping[GraphRole, TorchGraph]) -> GraphsByRole:
@@ -89,7 +90,7 @@ def _decodings(graphs: GraphsByRole) -> Iterator[Parts]:
         later = None
     for start, step in ((first or later, later or first), (merged, merged)):
         if start and step and "encoder" in graphs:
-            yield Parts(graphs["encoder"], graphs.get("embed"), start, step)
+            yield Parts(graphs["encoder"], graphs.get("embed"), start, step, graphs.get("joiner"))
 
 
 def layout_error(why: str, graphs: GraphsByRole) -> CannotCheckError:

@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.arrays import Array, Tensors
 from harness.crashes import current_stage, enter_stage
-from harness.graphs.protocol import PAST, PRESENT, BoundGraph
+from harness.graphs.protocol import PAST, PRESENT, SIGNAL, BoundGraph
 
 _LENGTHS = ("input_lengths", "lengths", "length")
 
@@ -21,10 +21,14 @@ class Parts:
     embed: BoundGraph | None
     first: BoundGraph
     later: BoundGraph
+    joiner: BoundGraph | None = None
 
 
 class Driver(ABC):
     """Steps rebind their state and never change it in place, so a shallow copy is a fork."""
+
+    gives_log_probabilities = False
+    """Known once it has started."""
 
     def __init__(self, encoder: BoundGraph | None, decoders: list[BoundGraph], embed: BoundGraph | None = None) -> None:
         self.encoder = encoder
@@ -112,7 +116,9 @@ def encoder_feed(graph: BoundGraph, features: Tensors) -> Tensors:
     mask = features.get("attention_mask", np.ones(main.shape[:2], np.int64))
     lengths = dict.fromkeys(_LENGTHS, mask.sum(axis=1))
     values = lengths | {"attention_mask": mask} | features
+    if main.ndim == 3:
+        values[SIGNAL] = main.swapaxes(1, 2)
     unnamed = [name for name in graph.input_names if name not in values]
-    if len(unnamed) == 1 and next(iter(features)) not in graph.input_names:
+    if len(unnamed) == 1 and not {next(iter(features)), SIGNAL} & set(graph.input_names):
         values[unnamed[0]] = main
     return values

@@ -8,13 +8,14 @@ import numpy as np
 
 from harness.arrays import Array, Tensors, jitter
 from harness.crashes import enter_stage
+from harness.decoding.strategies import Ctc
 from harness.families.kinds.family import Family, Model, Split
 from harness.graphs.onnx_files import open_onnx
 from harness.graphs.protocol import CROSS_ATTENTION, WAVEFORM, BoundGraph, is_cross, without_waveform
-from harness.model_files import ExportConfig
 from harness.recording import HIDDEN
 from harness.runtimes.graphs.assembly import GraphsByRole, drivers_for, layout_error, open_graphs
 from harness.runtimes.graphs.driver import BeamByBeam, Driver, encoder_feed, encodes_batch
+from harness.runtimes.graphs.nemo import unusable
 from harness.runtimes.graphs.sherpa import SherpaWhisper
 from harness.runtimes.graphs.tables import readings
 from harness.runtimes.offers import Host, NotApplicableError, Reading, Session
@@ -27,6 +28,9 @@ _NO_BATCH = "the graphs declare no batch axis, or cannot be told where the paddi
 # Enough to flip the rounding of quantised activations, and too little to move the logits much by itself.
 _SHAKE = 1e-3
 _LONG_PATH = 32
+_TRANSDUCER_STATE = (
+    "A transducer's cache is the two states of its LSTM, which must move on with each token but the blank."
+)
 
 
 class Graphs:
@@ -70,13 +74,17 @@ class Graphs:
         for driver in self._drivers:
             if isinstance(driver, SherpaWhisper):
                 profile.differences |= driver.unusable(self._spec.graph_files, self._family)
+        if problem := unusable(self._spec, self._family):
+            profile.differences["encoder"] = problem
+        if (shape := self._family.model_shape()) and shape.blank is not None:
+            profile.hints.setdefault("step", []).append(_TRANSDUCER_STATE)
 
     def start(self, family: Family, features: Tensors, encoded: Tensors | None) -> list[Session]:
         is_batch = len(next(iter(features.values()))) > 1
         if not self._drivers:
             if is_batch and not encodes_batch(self._graphs["encoder"], features):
                 raise NotApplicableError(_NO_BATCH)
-            return [_Frames(self._graphs["encoder"], features, family.own.export_config)]
+            return [_Frames(self._graphs["encoder"], features, family)]
         if not (drivers := [driver for driver in self._drivers if not is_batch or driver.takes_batch(features)]):
             raise NotApplicableError(_NO_BATCH)
         enter_stage("encoder")
@@ -102,7 +110,9 @@ class Graphs:
 class _Frames(Session):
     """One graph from audio to a score for every label at every frame."""
 
-    def __init__(self, graph: BoundGraph, features: Tensors, config: ExportConfig) -> None:
+    def __init__(self, graph: BoundGraph, features: Tensors, family: Family) -> None:
+        assert isinstance(family.decoding, Ctc)
+        config, self._decoding = family.own.export_config, family.decoding
         self._graph, self._samples_per_frame = graph, config.samples_per_frame
         self._features = without_waveform(features)
         if config.takes_raw_audio:
@@ -113,6 +123,7 @@ class _Frames(Session):
     def logits(self, prompt: list[int], path: list[int]) -> Array:
         enter_stage("encoder")
         logits = self._graph.main_output(self._graph.run(encoder_feed(self._graph, self._features)), self._output)
+        logits = self._decoding.without_padding(self._features, logits)
         samples = next(iter(self._features.values())).shape[1]
         return logits[:, : samples // self._samples_per_frame + 1] if self._samples_per_frame else logits
 
@@ -143,6 +154,7 @@ class _Decoder(Session):
         self._step, self._beams = 0, self._driver
         enter_stage("prefill", 0)
         logits = self._driver.start(self._features, self.encoded, ids)
+        self.gives_log_probabilities = self._driver.gives_log_probabilities
         return logits[:, None] if logits.ndim == 2 else logits
 
     def step(self, tokens: Array) -> Array:

@@ -20,7 +20,7 @@ from harness.runtimes.offers import Reading, UnreadableError
 from harness.specs import GraphFile, GraphsSpec
 from harness.weights.sketches import Compute, Kind, Side, Table, TableSketch, chunks, head_projections, projected
 
-_TARGET_IDS = ("decoder_input_ids", "input_ids", "tokens")
+_TARGET_IDS = ("decoder_input_ids", "input_ids", "tokens", "targets")
 
 
 def _error_of(look_up: Compute, ids: Array) -> Exception | None:
