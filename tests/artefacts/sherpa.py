@@ -92,7 +92,8 @@ def sherpa_transducer(source, folder):
         return predicted.transpose(1, 2), length + 0, *states
 
     def join(heard, predicted):
-        heard, predicted = model.encoder_projector(heard.mT), model.decoder.decoder_projector(predicted.mT)
+        heard = model.encoder_projector(heard.transpose(1, 2))
+        predicted = model.decoder.decoder_projector(predicted.transpose(1, 2))
         return model.joint(predicted[:, None], heard[:, :, None]).log_softmax(-1)
 
     def export(part, compute, inputs, outputs, axes):

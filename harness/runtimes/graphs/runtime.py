@@ -78,6 +78,8 @@ class Graphs:
             profile.differences["encoder"] = problem
         if (shape := self._family.model_shape()) and shape.blank is not None:
             profile.hints.setdefault("step", []).append(_TRANSDUCER_STATE)
+            if self._spec.limits.is_reduced:
+                profile.not_checked.append("The joint network's output head was not compared row by row.")
 
     def start(self, family: Family, features: Tensors, encoded: Tensors | None) -> list[Session]:
         is_batch = len(next(iter(features.values()))) > 1
