@@ -38,7 +38,7 @@ class Run:
         """Takes down earlier reports at once, so that none can be taken for this run's if it is cut short."""
         self._report, self._started = report, datetime.now(UTC)
         try:
-            for name in _REPORTS:
+            for name in (*_REPORTS, "compare.html"):
                 (report / name).unlink(missing_ok=True)
         except OSError as error:
             raise CannotCheckError(
