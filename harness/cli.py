@@ -2,26 +2,29 @@
 
 import argparse
 import io
+import math
 import shlex
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
-
-from pydantic import ValidationError
 
 from harness.errors import CannotCheckError, explain
 from harness.execution.cache import Cache, default_root
 from harness.export import export_suite
+from harness.files import relative, write_atomically
 from harness.gate import check_suite
 from harness.goldens import record_goldens
 from harness.init import add_suite, converted_nearby
 from harness.judge.suite import Checked
 from harness.progress import ProgressDisplay
 from harness.publish import Run
+from harness.release_files import missing_previews, read_results, results_file
+from harness.report.releases import compare_releases
+from harness.report.releases_view import PAGE, format_comparison, render_comparison
 from harness.report.terminal import format_error, format_finding
-from harness.results import Results
 from harness.suite.config import CONFIG_NAME, FOLDER_RUNTIMES, Config, config_from_flags, load_config
 from harness.suite.flags import add_suite_flags, as_flags, suite_table
 from harness.suite.options import WHOLE, Options, Selection
@@ -33,12 +36,20 @@ _INTERRUPTED = 130
 Check = Callable[[Config, str, Options, ProgressDisplay], Checked]
 
 
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a share such as 0.01, which is one point of WER, not {text!r}")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="equiv",
         description="Checks that the model you ship is the model you trained.",
         epilog="Exit status: 0 equivalent, 1 not equivalent, 2 could not be checked.",
     )
+    parser.add_argument("--version", action="version", version=f"equiv {version('equivalence-harness')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(run: Callable[[argparse.Namespace], int], description: str, *switches: str) -> argparse.ArgumentParser:
@@ -60,6 +71,14 @@ def _parser() -> argparse.ArgumentParser:
         add_suite_flags(sub)
     accepting = command(accept, "record goldens from a finished run", "config", "accept-regression")
     accepting.add_argument("results", nargs="?", type=Path, help="results.json or its folder (default: reports)")
+    comparing = command(compare, "say whether one release is worse than another, from results", "config", "no-audio")
+    comparing.epilog = "Exit status: 0 no worse, 1 WER rose overall or in a language, 2 could not be compared."
+    for side in ("old", "new"):
+        comparing.add_argument(side, type=Path, metavar=side.upper(), help="its results.json or report folder")
+    comparing.add_argument(
+        "--max-wer-increase", type=_share, default=0.0, metavar="SHARE", help="0.01 is one point (default: 0)"
+    )
+    comparing.add_argument("--report", type=Path, metavar="DIR", help=f"where {PAGE} goes (default: beside NEW)")
     command(cache, "show the cache's place and size").add_argument("--clear", action="store_true", help="empty it")
     return parser
 
@@ -134,19 +153,23 @@ def init(arguments: argparse.Namespace) -> int:
 
 def accept(arguments: argparse.Namespace) -> int:
     config = load_config(_config_file(arguments))
-    path = arguments.results or config.root / "reports"
-    file = path / "results.json" if path.is_dir() else path
-    try:
-        results = Results.model_validate_json(file.read_bytes())
-    except OSError as error:
-        raise CannotCheckError(f"{file}: {error.strerror}. Give the results.json of a finished run.") from None
-    except ValidationError:
-        raise CannotCheckError(f"{file}: is not a results.json that this version reads.") from None
-    if not results.suites:
-        raise CannotCheckError(f"{file}: is of a run that checked nothing: {results.error}")
+    results = read_results(arguments.results or config.root / "reports")
     said, recorded_all = record_goldens(config, results, arguments.accept_regression)
     print(*said, sep="\n")
     return 0 if recorded_all else 1 if results.findings else 2
+
+
+def compare(arguments: argparse.Namespace) -> int:
+    comparison = compare_releases(read_results(arguments.old), read_results(arguments.new), arguments.max_wer_increase)
+    if arguments.no_audio:
+        comparison.set_previews({(suite.name, clip.id): None for suite in comparison.suites for clip in suite.changed})
+    else:
+        comparison.set_previews(missing_previews(comparison, _config_file(arguments)))
+    page = (arguments.report or results_file(arguments.new).parent) / PAGE
+    html = render_comparison(comparison, str(arguments.old), str(arguments.new))
+    write_atomically(page, html.encode(errors="backslashreplace"), durable=False)
+    print(format_comparison(comparison, relative(page)))
+    return _EXIT_CODES[comparison.verdict]
 
 
 def cache(arguments: argparse.Namespace) -> int:

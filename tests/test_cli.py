@@ -5,10 +5,12 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
 from devkit.projects import edited_json, write_clips
+from harness.cli import main
 from harness.suite.config import load_config
 from tests.gate import check, equiv
 from tests.projects import MARIAN, SENTENCES, edited_rows, finish, golden_file, record, run, start, write_project
@@ -165,3 +167,9 @@ def test_the_rerun_command_of_a_case_runs_only_that_case(tmp_path):
     outcome = check(tmp_path, "--no-probes", model=MARIAN, clips=write_clips(tmp_path, *SENTENCES), pipelines="native")
     again = equiv(tmp_path, *shlex.split(outcome.suite.cases["es_2"].rerun)[1:], "--report=reports")
     assert (again.status, list(again.suite.cases), again.results.complete) == (0, ["es_2"], False)
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["--version"])
+    assert (stop.value.code, capsys.readouterr().out) == (0, f"equiv {version('equivalence-harness')}\n")

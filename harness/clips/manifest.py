@@ -141,7 +141,7 @@ def _find_manifests(folder: Path, ancestors: frozenset[Path] = frozenset()) -> l
 
 
 def manifests_of(path: Path) -> list[Path]:
-    return _find_manifests(path) if path.is_dir() else [path]
+    return held_out(_find_manifests(path)) if path.is_dir() else [path]
 
 
 def _own_manifests(folder: Path, entries: list[Path]) -> list[Path]:

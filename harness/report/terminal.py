@@ -11,12 +11,12 @@ def format_finding(finding: Finding) -> str:
         observations.append(others)
     if finding.follows:
         observations.append(f"follows from {finding.follows}")
-    return _paragraph(f"FAILED {phrases.location(finding)}: {cause}", observations)
+    return paragraph(f"FAILED {phrases.location(finding)}: {cause}", observations)
 
 
 def format_error(error: str) -> str:
     cause, *details = _lines(error)
-    return _paragraph(f"ERROR {cause}", details)
+    return paragraph(f"ERROR {cause}", details)
 
 
 def format_summary(results: Results) -> str:
@@ -29,24 +29,22 @@ def _lines(text: str) -> list[str]:
     return text.rstrip("\n").split("\n")
 
 
-def _paragraph(heading: str, body: list[str]) -> str:
+def paragraph(heading: str, body: list[str]) -> str:
     return "\n".join(printable(line) for line in [heading, *(f"  {line}" for line in body)])
 
 
 def _suite(name: str, suite: SuiteResult) -> str:
     heading = f"{name} ({suite.model})" if suite.model and suite.model != name else name
     rows = [phrases.pipeline_row(printable(key), value, suite) for key, value in suite.pipelines.items()]
-    table = _aligned([list(phrases.PIPELINE_COLUMNS), *rows]) if rows else []
-    return _paragraph(heading, table + [line for note in suite.notes for line in _lines(f"note: {note}")])
+    table = aligned([list(phrases.PIPELINE_COLUMNS), *rows]) if rows else []
+    return paragraph(heading, table + [line for note in suite.notes for line in _lines(f"note: {note}")])
 
 
-def _aligned(rows: list[list[str]]) -> list[str]:
+def aligned(rows: list[list[str]], word_columns: int = phrases.WORD_COLUMNS) -> list[str]:
     """Words flush left, numbers flush right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
-        "  ".join(
-            cell.ljust(widths[i]) if i < phrases.WORD_COLUMNS else cell.rjust(widths[i]) for i, cell in enumerate(row)
-        )
+        "  ".join(cell.ljust(widths[i]) if i < word_columns else cell.rjust(widths[i]) for i, cell in enumerate(row))
         for row in rows
     ]
 
@@ -58,5 +56,5 @@ def _verdict(results: Results) -> str:
     if conditions := phrases.conditions(results):
         line += f", using {conditions}"
     if entries := phrases.not_checked(results):
-        return f"{printable(line)}\n{_paragraph('Not checked:', [f'- {entry}' for entry in entries])}"
+        return f"{printable(line)}\n{paragraph('Not checked:', [f'- {entry}' for entry in entries])}"
     return printable(line)
