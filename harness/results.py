@@ -12,7 +12,7 @@ Stage = Literal[
 Code = Literal[
     "weights-missing", "adapter-not-loaded", "adapter-idle", "input-ignored", "not-repeatable", "noisy-reference",
     "weights-differ", "adapter-strength", "table-differs", "tokenizer-differs", "prompt-differs", "rules-differ",
-    "runtime-cannot-use", "crash", "hang", "shape-differs", "not-finite", "logits-differ", "output-differs",
+    "runtime-cannot-use", "crash", "hang", "shape-differs", "not-finite", "overflow", "logits-differ", "output-differs",
     "decision-differs", "times-differ", "timestamps-lost", "long-form-changed",
     "language-differs", "tokens-differ", "text-differs", "tie", "over-budget", "cache-miswired", "derailed",
     "golden-missing", "golden-differs", "case-added", "case-removed",

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, JsonValue
 
 from harness.crashes import Crash
-from harness.results import Code, Divergence, Segment, Stage
+from harness.results import Code, CostlyNode, Divergence, Segment, Site, Stage
 
 Stop = Literal["eos", "length", "end"]
 Tie = tuple[int, int | None]
@@ -30,6 +30,16 @@ class LanguageFlip(Record):
     gap: float
     """How far apart the reference scored the two languages."""
     kl: float
+
+
+class Overflow(Record):
+    """A tensor that a graph holds in fp16, and whose values fp16 cannot hold."""
+
+    node: str
+    file: str
+    value: float
+    stage: Stage | None
+    step: int | None
 
 
 class Window(Record):
@@ -74,6 +84,7 @@ class Window(Record):
     """Each cached step against the candidate's own uncached pass."""
     cache_noise: list[float] = []
     """How far that uncached pass moves at each step when its rounding is drawn anew."""
+    overflow: Overflow | None = None
     graphs: list[str] = []
     """The decoders that ran, the one for the first call first."""
     outputs: list[str] = []
@@ -202,6 +213,8 @@ class Problem(Record):
 
     code: Code
     message: str
+    modules: list[str] = []
+    """Those whose weights differ."""
 
 
 class ReferenceProfile(Record):
@@ -247,14 +260,40 @@ class Location(Record):
 
     given_features: Trace | None = None
     given_encoder: Trace | None = None
-    first_tensor: str | None = None
-    """Graph against graph: a sentence about the first tensor that differs."""
+
+
+class SiteSearch(Record):
+    """Where to look for the first module that differs."""
+
+    case: str
+    window: int = 0
+    steps: list[int] = [0]
+    """Within that window, to be tried in turn."""
+    graphs: list[str] = []
+    tolerance: float | None = None
+    overflows: bool = False
+    wrong_weights: list[str] = []
+    """The modules whose weights are already known to differ."""
+
+
+class Diagnosis(Record):
+    case: str = ""
+    """One that it was made on."""
+    site: Site | None = None
+    needs_no_optimisation: bool = False
+    """Whether the case is right once the runtime's graph optimisations are off."""
+    keep_in_float: list[CostlyNode] = []
+    kl: tuple[float, float] | None = None
+    """On the clips of that ranking: as it is, and with all its weights in float."""
+    quantises_more: bool = False
+    """Whether it quantises other operators than products, which the ranking kept in float."""
 
 
 class PipelineTraces(Record):
     traces: dict[str, Trace] = {}
     profile: CandidateProfile = CandidateProfile()
     locations: dict[str, Location] = {}
+    diagnosis: Diagnosis | None = None
     beam_gaps: dict[str, float] = {}
     """By case, where beam search gave another result: how far from its own the reference scores it."""
     native_on_its_features: dict[str, str] = {}
@@ -295,6 +334,7 @@ class Observations(Record):
             ours.locations |= theirs.locations
             ours.beam_gaps |= theirs.beam_gaps
             ours.native_on_its_features |= theirs.native_on_its_features
+            ours.diagnosis = ours.diagnosis or theirs.diagnosis
             ours.lint = ours.lint or theirs.lint
             ours.error = ours.error or theirs.error
             ours.profile.crash = ours.profile.crash or theirs.profile.crash

@@ -23,6 +23,7 @@ from harness.compare.configs import compare_configs
 from harness.compare.long_form import LongFormComparison
 from harness.compare.matrices import compare_matrices
 from harness.compare.outputs import OutputsComparison
+from harness.compare.overflow import overflow_in_call
 from harness.compare.tables import compare_tables
 from harness.compare.weights import compare_weights
 from harness.crashes import Crash, enter_stage
@@ -46,6 +47,7 @@ from harness.runtimes.offers import (
     SharesEncoder,
     open_runtime,
 )
+from harness.specs import GraphsSpec
 from harness.trace import CandidateProfile, Trace, Window
 
 
@@ -91,10 +93,10 @@ class _TextComparison:
 
 class LogitsComparison:
     def __init__(self, runtime: GivesLogits, host: Host) -> None:
-        self._runtime, self._host, self._limits = runtime, host, host.spec.limits
+        self.runtime, self.host, self._limits = runtime, host, host.spec.limits
 
     def profile(self, seed: Case, sketches: Tensors) -> CandidateProfile:
-        profile, runtime, host = CandidateProfile(), self._runtime, self._host
+        profile, runtime, host = CandidateProfile(), self.runtime, self.host
         if host.spec.folder:
             own, reference = (family.for_configs(seed) for family in (host.family, host.reference_family))
             compare_configs(profile, own, reference, is_checkpoint=isinstance(runtime, HoldsWeights))
@@ -111,9 +113,17 @@ class LogitsComparison:
         return profile
 
     def trace(self, item: Item, recording: Recording) -> Trace:
-        if self._host.profile.decodes_long_clips and not item.probe and recording.read(0).attempt:
+        trace, spec = self._trace(item, recording), self.host.spec
+        if spec.limits.precision == "fp16" and isinstance(spec, GraphsSpec) and not trace.crash:
+            family = self.host.family.for_case(item.case)
+            for window, call in zip(trace.windows, recording, strict=False):
+                window.overflow = overflow_in_call(self.runtime, family, call.features, call)
+        return trace
+
+    def _trace(self, item: Item, recording: Recording) -> Trace:
+        if self.host.profile.decodes_long_clips and not item.probe and recording.read(0).attempt:
             comparison = LongFormComparison(
-                self._runtime, self._host, item, self._has_other_front_end, self._shares_encoder
+                self.runtime, self.host, item, self._has_other_front_end, self._shares_encoder
             )
             return _guarded(lambda trace: comparison.run(trace, recording))
         return _guarded(
@@ -126,7 +136,7 @@ class LogitsComparison:
 
     @cached_property
     def _has_other_front_end(self) -> bool:
-        family, reference = self._host.family, self._host.reference_family
+        family, reference = self.host.family, self.host.reference_family
         if family.takes == "text":
             return bool(family.own.files.tokenizer or family.own.turns)
         return bool(family.own.files.extractor) and (
@@ -136,16 +146,16 @@ class LogitsComparison:
     def _own_features(self, item: Item) -> Iterator[Tensors] | None:
         if not self._has_other_front_end:
             return None
-        profile = self._host.profile
+        profile = self.host.profile
         batches = item.passes(
             profile.sample_rate, None if profile.decodes_long_clips and not item.probe else profile.window
         )
-        return map(self._host.family.for_case(item.case).features, batches)
+        return map(self.host.family.for_case(item.case).features, batches)
 
     @cached_property
     def _shares_encoder(self) -> bool:
-        digest = self._host.profile.encoder_digest
-        return bool(digest) and isinstance(self._runtime, SharesEncoder) and digest == self._runtime.encoder_digest()
+        digest = self.host.profile.encoder_digest
+        return bool(digest) and isinstance(self.runtime, SharesEncoder) and digest == self.runtime.encoder_digest()
 
     def _run(
         self,
@@ -156,13 +166,13 @@ class LogitsComparison:
         gives_encoder: bool,
         decodes: bool,
     ) -> None:
-        family = self._host.family.for_case(item.case)
+        family = self.host.family.for_case(item.case)
         for call in recording:
             features = _next_features(own) if own else call.features
             trace.windows.append(window := window_for(features, call))
             # The batch probe is left to run the encoder itself.
             is_same = features is call.features and call.rows == 1 and self._shares_encoder
-            sessions = self._runtime.start(family, features, call.encoded if gives_encoder or is_same else None)
+            sessions = self.runtime.start(family, features, call.encoded if gives_encoder or is_same else None)
             # The copies share the errors of the features and the encoder, which a crash should leave in the trace.
             results = [self._window(window.model_copy(), one, item, features, call, decodes) for one in sessions]
             trace.windows[-1] = worst_of(results, len(call.path), self._limits)
@@ -170,7 +180,7 @@ class LogitsComparison:
     def _window(
         self, window: Window, session: Session, item: Item, features: Tensors, call: Call, decodes: bool
     ) -> Window:
-        family, own = self._host.family.for_case(item.case), None
+        family, own = self.host.family.for_case(item.case), None
         if decodes and isinstance(session, Steps):
             note_encoder_error(window, session, call)
             compare_prompt(window, family.prompt(detector(session)), family, session, call)
@@ -182,14 +192,14 @@ class LogitsComparison:
         if decodes and (own or np.isfinite(window.errors).all()):
             path = own.path if own else self._own_path(window, session, item, features, call, logits)
             family.transcribe(window, path)
-            window.divergence = divergence(self._host.reference_family.for_case(item.case), path, logits, call)
+            window.divergence = divergence(self.host.reference_family.for_case(item.case), path, logits, call)
         return window
 
     def _own_path(
         self, window: Window, session: Session, item: Item, features: Tensors, call: Call, logits: Array
     ) -> list[int]:
         """Where one forced pass agrees at every step, decoding would too. The sampled cases show that it runs."""
-        family = self._host.family.for_case(item.case)
+        family = self.host.family.for_case(item.case)
         compare_prompt(window, family.prompt(detector(session)), family, session, call)
         path = family.decoding.implied_path(call, logits) if window.prompt == call.prompt else None
         if isinstance(session, Generates) and (path is None or item.is_sampled):

@@ -84,6 +84,7 @@ def compare_matrices(
         profile.differences[stage] = Problem(
             code="weights-differ",
             message=_message(causes, _adapter_scale(wrong, sketches, precision) if not all(causes.values()) else None),
+            modules=[name.rpartition(".")[0] for name in causes],
         )
 
 

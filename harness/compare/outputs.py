@@ -1,6 +1,7 @@
 """A rewritten ONNX graph, held against the graph that it was made from."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from harness.arrays import Tensors
 from harness.clips.case import Case
 from harness.clips.probes import Item
 from harness.compare.calls import best_choices
+from harness.compare.overflow import first_overflow
 from harness.graphs.output_error import (
     Cost,
     cost_of,
@@ -29,7 +31,7 @@ from harness.trace import CandidateProfile, Problem, Trace, Window
 class OutputsComparison:
     def __init__(self, runtime: GivesOutputs, host: Host) -> None:
         assert host.reference.graph
-        self._runtime, self._limits = runtime, host.spec.limits
+        self.runtime, self.host, self._limits = runtime, host, host.spec.limits
         self.original, self.rewritten = host.reference.graph, runtime.file
         self._lacks_outputs = len(self.rewritten.outputs) < len(self.original.outputs)
 
@@ -44,10 +46,12 @@ class OutputsComparison:
         is_batch, trace = bool(item.probe and len(item.probe.passes[0]) > 1), Trace()
         for call in recording:
             try:
-                outputs = self._runtime.outputs(call.features, is_batch)
+                outputs = self.runtime.outputs(call.features, is_batch)
             except NotApplicableError as reason:
                 return Trace(not_applicable=str(reason))
-            trace.windows.append(self._window(pair(outputs, list(call.encoded)), call))
+            trace.windows.append(window := self._window(pair(outputs, list(call.encoded)), call))
+            if self._limits.precision == "fp16":
+                window.overflow = first_overflow(partial(self.runtime.outputs, call.features, is_batch))
         return trace
 
     def _window(self, outputs: Tensors, reference: Call) -> Window:

@@ -1,71 +1,85 @@
-"""Runs a failing case again with the reference's tensors in place of each stage, or with inner tensors shown."""
+"""Runs a failing case again: with the reference's tensors in place of each stage, or to look inside it."""
 
-import numpy as np
-import onnx
-import onnxruntime as ort
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
 
-from harness.arrays import Tensors
+from harness.arrays import Array, step_kl
 from harness.clips.probes import Item
-from harness.compare.comparison import Comparison, LogitsComparison
+from harness.compare.comparison import Comparison, LogitsComparison, comparison_for
 from harness.compare.outputs import OutputsComparison
-from harness.graphs.onnx_files import load_structure, open_session
-from harness.graphs.output_error import jittered, pair, scale_of, scaled_error
-from harness.graphs.protocol import cast
+from harness.diagnose.keep_in_float import rank
+from harness.diagnose.site import Trained, site_in_graph, site_in_model
+from harness.families.kinds.family import to_array
+from harness.graphs.onnx_files import constants_of, load_structure, walk
+from harness.graphs.stepwise import values_of
 from harness.recording import Recording
-from harness.specs import CPU, GraphFile
-from harness.tolerances import NOISE_SEEDS, TIMES_NOISE
-from harness.trace import Location
+from harness.specs import GraphsSpec
+from harness.tolerances import mean_kl
+from harness.trace import Diagnosis, Location, SiteSearch
 
-# Below the floor for outputs: a logarithm can make much of a small error in a spectrum.
-_INNER_FLOOR = 1e-4
+_RANKED_STEPS = 32
 
 
-def locate(comparison: Comparison, item: Item, recording: Recording, threads: int) -> Location:
-    if isinstance(comparison, OutputsComparison):
-        return _first_tensor(comparison.original, comparison.rewritten, recording, threads)
-    assert isinstance(comparison, LogitsComparison)
+def locate(comparison: Comparison, item: Item, recording: Recording) -> Location:
+    if not isinstance(comparison, LogitsComparison):
+        return Location()
     given_features = comparison.replay(item, recording, gives_encoder=False)
     has_encoder = bool(recording.read(0).encoded)
     given_encoder = comparison.replay(item, recording, gives_encoder=True) if has_encoder else None
     return Location(given_features=given_features, given_encoder=given_encoder)
 
 
-def _first_tensor(first: GraphFile, second: GraphFile, recording: Recording, threads: int) -> Location:
-    original, rewritten = (load_structure(file.path) for file in (first, second))
-    kept = {name for node in rewritten.graph.node for name in node.output}
-    makers = {name: node for node in original.graph.node for name in node.output if name and name in kept}
-    run_original, run_rewritten = (
-        _Exposed(model, file, list(makers), threads) for model, file in ((original, first), (rewritten, second))
-    )
-    for one in recording:
-        expected, actual = run_original(one.features), run_rewritten(pair(one.features, list(second.inputs)))
-        draws = [run_original(jittered(one.features, seed)) for seed in NOISE_SEEDS]
-        for name, node in makers.items():
-            # A rewrite may keep a name for a tensor that it lays out otherwise, or for a shape.
-            if expected[name].squeeze().shape != actual[name].squeeze().shape or expected[name].dtype.kind != "f":
-                continue
-            scale = scale_of(expected[name])
-            error = scaled_error(actual[name].reshape(expected[name].shape), expected[name], scale)
-            tolerance = max(
-                _INNER_FLOOR, *(TIMES_NOISE * scaled_error(draw[name], expected[name], scale) for draw in draws)
-            )
-            if error > tolerance:
-                return Location(
-                    first_tensor=f"{name!r} (from {node.op_type}): error {error:.2g} (tolerance {tolerance:.2g})"
-                )
-    return Location()
+def find_site(comparison: Comparison, item: Item, recording: Recording, search: SiteSearch) -> Diagnosis:
+    call = recording.read(search.window)
+    if isinstance(comparison, OutputsComparison):
+        site = site_in_graph(comparison, call)
+    else:
+        assert isinstance(comparison, LogitsComparison)
+        site = site_in_model(comparison, comparison.host.family.for_case(item.case), call, search)
+    if site and site.module:
+        return Diagnosis(site=site)
+    is_cured = _needs_no_optimisation(comparison, item, recording, search.tolerance)
+    return Diagnosis(site=None if is_cured else site, needs_no_optimisation=is_cured)
 
 
-class _Exposed:
-    """A graph that also gives some of its inner tensors."""
+def _needs_no_optimisation(
+    comparison: LogitsComparison | OutputsComparison, item: Item, recording: Recording, tolerance: float | None
+) -> bool:
+    host, spec = comparison.host, comparison.host.spec
+    if not (tolerance and isinstance(spec, GraphsSpec) and spec.graph_files) or spec.user_graphs:
+        return False
+    options = spec.runtime_options | {"graph_optimization_level": "ORT_DISABLE_ALL"}
+    trace = comparison_for(replace(host, spec=replace(spec, runtime_options=options))).trace(item, recording)
+    return bool(trace.windows) and not trace.crash and trace.error <= tolerance
 
-    def __init__(self, model: onnx.ModelProto, file: GraphFile, names: list[str], threads: int) -> None:
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in file.outputs)
-        options = ort.SessionOptions()
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.path.parent))
-        self._session = open_session(model.SerializeToString(), [CPU], threads, options)
-        self._names, self._specs = names, file.inputs
 
-    def __call__(self, feed: Tensors) -> Tensors:
-        outputs = self._session.run(self._names, {name: cast(x, self._specs[name]) for name, x in feed.items()})
-        return {name: np.asarray(output) for name, output in zip(self._names, outputs, strict=False)}
+def rank_quantised(comparison: Comparison, cases: Sequence[tuple[Item, Recording]]) -> Diagnosis:
+    if isinstance(comparison, OutputsComparison):
+        file = comparison.original.path
+        stored = [one for graph in walk(load_structure(file).graph) for one in constants_of(graph).items()]
+        weights = {name: values_of(tensor, file.parent) for name, tensor in stored if len(tensor.dims) > 1}
+
+        def graph_kl(count: int | None = None) -> float:
+            return mean_kl([comparison.trace(*case) for case in cases[:count]])
+
+        return rank(weights, graph_kl, lambda: graph_kl(1))
+    assert isinstance(comparison, LogitsComparison)
+    calls = [(comparison.host.family.for_case(item.case), recording.read(0)) for item, recording in cases]
+
+    def model_kl(count: int | None = None, steps: int = _RANKED_STEPS, every_decoder: bool = False) -> float:
+        kl = []
+        for family, call in calls[:count]:
+            path = call.path[:steps] if family.decoding.steps.has_decoder else call.path
+            for session in comparison.runtime.start(family, call.features, None)[: None if every_decoder else 1]:
+                logits = session.logits(call.prompt, path)
+                kl += step_kl(logits, call.logits[:, : logits.shape[1]])
+        return fmean(kl)
+
+    return rank(_weights_by_module(comparison), model_kl, lambda: model_kl(1, steps=2, every_decoder=True))
+
+
+def _weights_by_module(comparison: LogitsComparison) -> dict[str, Array]:
+    modules = Trained(comparison.host.reference_family).model.named_modules()
+    weights = {name: getattr(module, "weight", None) for name, module in modules if "parametrizations" not in name}
+    return {name: to_array(weight) for name, weight in weights.items() if weight is not None and weight.ndim > 1}

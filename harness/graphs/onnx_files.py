@@ -5,13 +5,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime as ort
 from google.protobuf.message import DecodeError
 
-from harness.arrays import Tensors
+from harness.arrays import Array, Tensors
 from harness.errors import CannotCheckError
-from harness.graphs.protocol import BoundGraph
+from harness.graphs.protocol import BoundGraph, Show, ShowsTensors
 from harness.specs import CPU, GraphFile, GraphsSpec, TensorSpec
 
 
@@ -32,6 +33,29 @@ def walk(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
         for attribute in node.attribute:
             if attribute.type == onnx.AttributeProto.GRAPH:
                 yield from walk(attribute.g)
+
+
+def branches(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH]
+
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    """Its inputs, and those of the nodes nested in it."""
+    nested = (inner for branch in branches(node) for graph in walk(branch) for inner in graph.node)
+    return [name for part in (node, *nested) for name in part.input if name]
+
+
+def constants_of(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+    nodes = (node for node in graph.node if node.op_type == "Constant" and node.attribute[0].name == "value")
+    return {tensor.name: tensor for tensor in graph.initializer} | {n.output[0]: n.attribute[0].t for n in nodes}
+
+
+def stored_bytes(tensor: onnx.TensorProto, folder: Path) -> Array:
+    """Empty if its values are kept as a list of numbers."""
+    if tensor.data_location != onnx.TensorProto.EXTERNAL:
+        return np.frombuffer(tensor.raw_data, np.uint8)
+    stored = onnx.external_data_helper.ExternalDataInfo(tensor)
+    return np.memmap(folder / stored.location, np.uint8, "r", stored.offset or 0, stored.length)
 
 
 def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
@@ -115,13 +139,28 @@ class OrtGraph:
     def __init__(
         self, file: GraphFile, providers: Sequence[str], threads: int, options: Mapping[str, Any] | None = None
     ) -> None:
-        self._path, self._providers, self._threads, self._options = file.path, providers, threads, options or {}
+        self.path, self._providers, self.threads, self._options = file.path, providers, threads, options or {}
         self.input_names = list(file.inputs)
         self.output_names = list(file.outputs)
 
     @cached_property
     def _session(self) -> Any:
-        return open_session(self._path, self._providers, self._threads, session_options(self._options))
+        return open_session(self.path, self._providers, self.threads, session_options(self._options))
+
+    def session_for(self, model: onnx.ModelProto) -> Any:
+        """For a changed copy of its model, under the same options."""
+        options = session_options(self._options)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(self.path.parent))
+        return open_session(model.SerializeToString(), self._providers, self.threads, options)
+
+    @cached_property
+    def _stepwise(self) -> ShowsTensors:
+        from harness.graphs.stepwise import Stepwise
+
+        return Stepwise(self.path, self.threads)
+
+    def run_showing(self, feed: Tensors, show: Show) -> Tensors:
+        return self._stepwise.run_showing(feed, show)
 
     def run(self, feed: Tensors) -> Tensors:
         return dict(zip(self.output_names, self._session.run(self.output_names, feed), strict=True))

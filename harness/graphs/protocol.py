@@ -1,6 +1,8 @@
 """The `Graph` protocol that any back end implements, the names of tensors, and how a graph is fed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -41,6 +43,51 @@ class KeepsState(Protocol):
     """A graph whose cache stays inside it."""
 
     def reset_state(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Weight:
+    size: int
+    load: Callable[[], Array]
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A node of a graph that has just run."""
+
+    node: str | None
+    operator: str
+    inputs: Sequence[str]
+    """The names of the tensors whose values it read."""
+    outputs: Tensors
+    weights: Sequence[Weight] = ()
+    """The stored floats that it read."""
+    overflow: Callable[[], float] = float
+    """The largest value that an fp16 output should have held and could not; otherwise 0."""
+
+
+Show = Callable[[Operation], None]
+
+
+@runtime_checkable
+class ShowsTensors(Protocol):
+    def run_showing(self, feed: Tensors, show: Show) -> Tensors:
+        """Like `run`, with no operators fused, and with few tensors in memory at a time."""
+
+
+Runner = Callable[[Graph, str, Tensors], Tensors]
+"""Given a graph, its label and its feed."""
+_runner: ContextVar[Runner] = ContextVar("runner", default=lambda graph, _, feed: graph.run(feed))
+
+
+@contextmanager
+def graphs_run_by(runner: Runner) -> Iterator[None]:
+    """To look inside the graphs of any layout, or to change them, while their driver feeds them as always."""
+    token = _runner.set(runner)
+    try:
+        yield
+    finally:
+        _runner.reset(token)
 
 
 @dataclass(frozen=True)
@@ -112,7 +159,8 @@ class BoundGraph:
             why = f"nothing is known to feed {', '.join(unknown)} of {self.label}{hint}"
             raise unknown_layout(why, {self.label: self.input_names})
         try:
-            return self.graph.run({name: cast(values[name], self.specs.get(name)) for name in self.input_names})
+            feed = {name: cast(values[name], self.specs.get(name)) for name in self.input_names}
+            return _runner.get()(self.graph, self.label, feed)
         except Exception as error:
             error.add_note(self.label)
             raise

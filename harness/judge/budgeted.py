@@ -8,6 +8,7 @@ from functools import cached_property
 from harness.clips.case import REPEAT, is_probe
 from harness.diagnose.stage import KEEPS_STATE, BudgetLocator, Locator, repeat_shift
 from harness.judge.criterion import Fault, LogitsCriterion, times_fault
+from harness.specs import GraphsSpec
 from harness.tolerances import (
     Budget,
     budget_of,
@@ -18,7 +19,7 @@ from harness.tolerances import (
     steps_kl,
     window_of,
 )
-from harness.trace import LanguageFlip, Trace
+from harness.trace import LanguageFlip, SiteSearch, Trace
 
 
 def measures(clips: Sequence[Trace]) -> dict[str, float]:
@@ -75,6 +76,7 @@ def _derailed_window(trace: Trace, native: Trace) -> str | None:
 # Probes are unnatural inputs, on which rounding costs more than on speech.
 PROBE_ALLOWANCE = 10
 _SPARE_LETTERS = 40
+_RANKED_CLIPS = 2
 _MEAN_SHIFT = 0.2
 """In seconds. Rounding moves a few tokens across a pause; a fault moves most."""
 
@@ -104,6 +106,30 @@ class Budgeted(LogitsCriterion):
 
     def cases_to_locate(self) -> list[str]:
         return sorted({*super().cases_to_locate(), *([self._worst_clip()] if self._overspent else [])})
+
+    def cases_to_rank(self) -> list[str]:
+        is_quantised = self.limits.precision in ("int8", "int4") and isinstance(self.spec, GraphsSpec)
+        if not (is_quantised and self._overspent and math.isfinite(max(trace.error for trace in self.clips.values()))):
+            return []
+        return sorted(self.clips, key=lambda case: -mean_kl([self.clips[case]]))[:_RANKED_CLIPS]
+
+    def site_search(self) -> SiteSearch | None:
+        # If it is within its budget once all is in float, the ranking says all that there is to say.
+        kl = self.run.diagnosis and self.run.diagnosis.kl
+        return None if kl and kl[1] <= budget_of(self.limits).mean_kl else super().site_search()
+
+    def fault(self, case: str) -> Fault | None:
+        overflow = next((window.overflow for window in self.run.traces[case].windows if window.overflow), None)
+        if not overflow:
+            return super().fault(case)
+        return Fault(
+            "overflow",
+            overflow.stage or self.spec.first_stage,
+            "a tensor overflows fp16",
+            [f"node {overflow.node} of {overflow.file} reaches {overflow.value:.3g}, and fp16 ends at 65,504"],
+            advice="A CPU hides this by computing in fp32. Keep that node in fp32 (`node_block_list`), or use bf16.",
+            is_numeric=True,
+        )
 
     def faults(self, cases: Sequence[str]) -> dict[str, Fault]:
         faults = super().faults(cases)

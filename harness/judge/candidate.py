@@ -8,6 +8,7 @@ from harness.clips.case import is_probe, probe_name
 from harness.diagnose.stage import stage_error
 from harness.judge.budgeted import Budgeted
 from harness.judge.criterion import Criterion, Fault
+from harness.judge.diagnosis import with_diagnosis
 from harness.judge.exact import Exact
 from harness.judge.rules import idle_differences, rule_differences, uses_every_setting
 from harness.judge.strength import Strength, adapter_fault, strength_of
@@ -15,7 +16,7 @@ from harness.judge.text import ClientText, SameText, SimilarText
 from harness.judge.wer import Counts, Scorer
 from harness.results import NATIVE, CaseResult, Finding, PipelineResult, Stage
 from harness.specs import CandidateSpec, ClientSpec
-from harness.trace import Observations, Problem, Trace
+from harness.trace import Diagnosis, Observations, Problem, Trace
 from harness.wording import names, side_by_side
 
 
@@ -151,7 +152,15 @@ class FindingsOf:
         for case, fault in self._faults.items():
             groups.setdefault((self._root(fault), fault.code == "tie"), []).append(case)
         findings = [self._finding(stage, tie, cases) for (stage, tie), cases in groups.items()]
-        return sorted(findings, key=lambda finding: (finding.tie, _STAGE_ORDER.index(finding.stage)))
+        findings.sort(key=lambda finding: (finding.tie, _STAGE_ORDER.index(finding.stage)))
+        if (diagnosis := self._run.diagnosis) and (explained := self._explained_by(diagnosis, findings)):
+            advice = self._faults[explained.case].advice if explained.case else ""
+            findings[findings.index(explained)] = with_diagnosis(explained, diagnosis, advice)
+        return findings
+
+    def _explained_by(self, diagnosis: Diagnosis, findings: list[Finding]) -> Finding | None:
+        of_weights = (finding for finding in findings if finding.code == "weights-differ")
+        return next((finding for finding in findings if diagnosis.case in finding.cases), next(of_weights, None))
 
     def _file_differences(self) -> dict[Stage, Problem]:
         profile = self._run.profile

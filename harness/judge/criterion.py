@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import get_args
 
 from harness.clips.case import is_probe
 from harness.crashes import Crash
@@ -13,11 +14,15 @@ from harness.judge.rules import prompt_difference
 from harness.results import NATIVE, Code, Stage
 from harness.specs import CandidateSpec
 from harness.tolerances import window_of
-from harness.trace import LanguageFlip, Observations, Trace, Window
+from harness.trace import LanguageFlip, Observations, SiteSearch, Trace, Window
 
 ACCEPT_TIES = "`allow_ties = true` accepts such flips."
 # Locating replays a case twice, so a long one is chosen only if no short one fails alike.
 _QUICK_STEPS = 64
+_STAGES: tuple[Stage, ...] = get_args(Stage)
+_HAVE_A_SITE: tuple[Code, ...] = (
+    "logits-differ", "output-differs", "not-finite", "overflow", "over-budget", "cache-miswired",
+)  # fmt: skip
 _PLACES: dict[Stage | None, str] = {
     "weights": " while loading its checkpoint",
     "features": " while preparing the model's input",
@@ -98,6 +103,12 @@ class Criterion(ABC):
     def cases_to_locate(self) -> list[str]:
         return []
 
+    def cases_to_rank(self) -> list[str]:
+        return []
+
+    def site_search(self) -> SiteSearch | None:
+        return None
+
     def texts_to_explain(self) -> list[str]:
         return []
 
@@ -136,6 +147,38 @@ class LogitsCriterion(Criterion):
         order = sorted(traces, key=lambda case: (len(traces[case].errors) <= _QUICK_STEPS, traces[case].error, case))
         return sorted({pattern: case for case in order if (pattern := self.patterns[case])}.values())
 
+    def site_search(self) -> SiteSearch | None:
+        """In the earliest stage that fails by its numbers, on the case that shows it best."""
+        traces = self.run.traces
+        faults = {case: fault for case, fault in self.faults(sorted(traces)).items() if fault.code in _HAVE_A_SITE}
+        faults = {case: fault for case, fault in faults.items() if fault.stage != "features" and traces[case].errors}
+        wrong = [module for problem in self.run.profile.differences.values() for module in problem.modules]
+        if not faults:
+            return SiteSearch(case=next(iter(self.clips)), wrong_weights=wrong) if wrong and self.clips else None
+
+        def rank(case: str) -> tuple[object, ...]:
+            excess = traces[case].error / (self.tolerance(case) or 1.0)
+            return faults[case].code != "overflow", _STAGES.index(faults[case].stage), is_probe(case), -excess
+
+        case = min(faults, key=rank)
+        fault, trace = faults[case], traces[case]
+        overflows = [(index, one.overflow) for index, one in enumerate(trace.windows) if one.overflow]
+        step = fault.step if fault.step is not None else self.first_bad_step(case)
+        index, within = window_of(trace, trace.errors.index(trace.error) if step is None else step)
+        errors = trace.windows[index].errors
+        steps = [within] if fault.stage == "step" else [0, errors.index(max(errors))]
+        if overflows:
+            index, steps = overflows[0][0], [overflows[0][1].step or 0]
+        return SiteSearch(
+            case=case,
+            window=index,
+            steps=list(dict.fromkeys(steps)) if self.steps.has_decoder else [0],
+            graphs=trace.windows[index].graphs,
+            tolerance=self.tolerance(case),
+            overflows=bool(overflows),
+            wrong_weights=wrong,
+        )
+
     def crash(self, case: str, crash: Crash) -> Fault:
         fault = super().crash(case, crash)
         if not self.patterns[case]:
@@ -172,8 +215,8 @@ class LogitsCriterion(Criterion):
         """A lone graph's steps are its outputs."""
         trace = self.run.traces[case]
         error, (index, within) = trace.errors[step], window_of(trace, step)
-        name, tensor = trace.windows[index].outputs[within], self.locator.located(case)[1].first_tensor
-        headline = f"the first tensor that differs is {tensor}" if tensor else f"the output {name!r} differs"
+        name = trace.windows[index].outputs[within]
+        headline = f"the output {name!r} differs"
         size = "NaN, infinity or another shape" if math.isinf(error) else self._size(case, error)
         return Fault(
             "output-differs", "graph", headline, [f"output {name!r}: {size}", *trace.patterns], is_numeric=True

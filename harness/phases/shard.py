@@ -14,6 +14,7 @@ from harness.errors import CannotCheckError
 from harness.execution.cache import Cache
 from harness.execution.memo import Job, finished
 from harness.judge.candidate import criterion_for
+from harness.judge.criterion import Criterion
 from harness.phases.context import PROFILE, Builds, Context, checkpoint_of
 from harness.phases.tasks import Stored
 from harness.progress import Progress
@@ -22,12 +23,14 @@ from harness.specs import CandidateSpec, CheckpointSpec, GraphsSpec
 from harness.suite.plan import Plan
 from harness.trace import (
     CandidateProfile,
+    Diagnosis,
     Lint,
     Location,
     Measure,
     Observations,
     PipelineTraces,
     ReferenceProfile,
+    SiteSearch,
     Trace,
     Window,
 )
@@ -64,6 +67,13 @@ def run_shard(shard: Shard, cache: Cache, workers: int | None, progress: Progres
         for candidate, criterion in zip(candidates, criteria, strict=True):
             candidate.traces.beam_gaps = native.beam_gaps(criterion.beams_to_score())
             candidate.explain(criterion.cases_to_locate())
+            # A fault that it has from the pipeline that it was made from has been looked for there.
+            if not any(
+                observations.pipelines[name].diagnosis
+                for name in candidate.spec.derived_from
+                if name in observations.pipelines
+            ):
+                candidate.diagnose(criterion)
             candidate.explain_texts(criterion.texts_to_explain())
         return observations
 
@@ -258,6 +268,38 @@ class CandidatePhase:
         if cases and isinstance(self.spec, GraphsSpec) and (self.spec.graph_files or self.spec.builds_export):
             with suppress(CannotCheckError):
                 self._lint()
+
+    def diagnose(self, criterion: Criterion) -> None:
+        """Ranks quantised nodes, or finds the first module that differs. The failure stands without either."""
+        if self.traces.error:
+            return
+        found = Diagnosis()
+        try:
+            if cases := criterion.cases_to_rank():
+                found = self.traces.diagnosis = self._diagnosis("ranking the quantised nodes of", cases, None)
+            if search := criterion.site_search():
+                ranking, found = found, self._diagnosis("finding the faulty module of", [search.case], search)
+                self.traces.diagnosis = ranking.model_copy(update={"site": found.site}) if ranking.kl else found
+        except CannotCheckError as error:
+            self.traces.profile.not_checked.append(f"The search for the faulty module did not finish: {error}")
+
+    def _diagnosis(self, label: str, cases: list[str], search: SiteSearch | None) -> Diagnosis:
+        key = self._key(f"diagnosis {search!r} {[self._key('', name) for name in cases]}")
+        if known := self._memo.known(Diagnosis, key):
+            return known.model_copy(update={"case": cases[0]})
+        stored = [(self._native.items[name], at) for name, at in self._native.recordings(cases).items()]
+        run = (
+            partial(self._tasks.site, self._ready, self._reference, *stored[0], search)
+            if search
+            else partial(self._tasks.ranking, self._ready, self._reference, stored)
+        )
+        results = self._context.compute(
+            f"{label} {self.spec.name}", {PROFILE: Job(key, run, 5 * self._timeout(cases[0]))}
+        )
+        if isinstance(found := results[PROFILE], Crash):
+            raise CannotCheckError(found.message)
+        assert isinstance(found, Diagnosis)
+        return found.model_copy(update={"case": cases[0]})
 
     def explain_texts(self, cases: list[str]) -> None:
         keys = {name: self._key("on its features", name) for name in cases}

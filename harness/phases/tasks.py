@@ -17,7 +17,18 @@ from harness.errors import CannotCheckError
 from harness.execution.cache import Cache
 from harness.recording import Call, Keep, Recording
 from harness.specs import CandidateSpec, ClientSpec, GraphRole, GraphsSpec, ReferenceSpec
-from harness.trace import CandidateProfile, Lint, Location, Measure, Record, ReferenceProfile, Trace, Window
+from harness.trace import (
+    CandidateProfile,
+    Diagnosis,
+    Lint,
+    Location,
+    Measure,
+    Record,
+    ReferenceProfile,
+    SiteSearch,
+    Trace,
+    Window,
+)
 
 if TYPE_CHECKING:
     from harness.compare.comparison import Comparison
@@ -141,7 +152,19 @@ class Tasks:
     def locate(self, spec: CandidateSpec, profile: ReferenceProfile, item: Item, stored: Stored) -> Location:
         from harness.diagnose.replay import locate
 
-        return locate(self._comparison(spec, profile), item, self._recording(stored), self.threads)
+        return locate(self._comparison(spec, profile), item, self._recording(stored))
+
+    def site(
+        self, spec: CandidateSpec, profile: ReferenceProfile, item: Item, stored: Stored, search: SiteSearch
+    ) -> Diagnosis:
+        from harness.diagnose.replay import find_site
+
+        return find_site(self._comparison(spec, profile), item, self._recording(stored), search)
+
+    def ranking(self, spec: CandidateSpec, profile: ReferenceProfile, cases: list[tuple[Item, Stored]]) -> Diagnosis:
+        from harness.diagnose.replay import rank_quantised
+
+        return rank_quantised(self._comparison(spec, profile), [(item, self._recording(at)) for item, at in cases])
 
     def native_on_features_of(self, spec: CandidateSpec, item: Item) -> Window:
         from harness.runtimes.clients import CLIENTS

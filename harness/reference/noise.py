@@ -1,6 +1,7 @@
 """How far the reference's logits move under changes that are only rounding."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -35,6 +36,19 @@ def _with_plain_sums(norm: torch.nn.GroupNorm, inputs: tuple[torch.Tensor], outp
     return (normalised.movedim(1, -1) * norm.weight + norm.bias).movedim(-1, 1) if norm.affine else normalised
 
 
+@contextmanager
+def plain_sums(model: Model) -> Iterator[bool]:
+    """A norm over a whole clip sums so many values that their order matters, and no jitter shows that.
+
+    Gives whether the model has such a norm.
+    """
+    norms = [module for module in model.modules() if isinstance(module, torch.nn.GroupNorm)]
+    with ExitStack() as hooks:
+        for norm in norms:
+            hooks.enter_context(norm.register_forward_hook(_with_plain_sums))
+        yield bool(norms)
+
+
 def _with_jittered_channels(seed: int, _layer: object, _inputs: object, output: torch.Tensor) -> torch.Tensor:
     return output * output.new_tensor(jitter(np.ones(output.shape[-1]), seed, _SUM_ROUNDING))
 
@@ -62,9 +76,9 @@ def measure_noise(family: Family, model: Model, call: Call, is_silent: bool) -> 
         return moved(call.features, [table], lambda _, _ids, embeds: embeds.new_tensor(jitter(to_array(embeds), seed)))
 
     draws = [jittered(seed) for seed in NOISE_SEEDS]
-    # A norm over a whole clip sums so many values that their order matters, and no jitter of the input shows that.
-    if norms := [module for module in model.modules() if isinstance(module, torch.nn.GroupNorm)]:
-        draws.append(_PLAIN_SUM_WEIGHT * moved(call.features, norms, _with_plain_sums))
+    with plain_sums(model) as has_such_norms:
+        if has_such_norms:
+            draws.append(_PLAIN_SUM_WEIGHT * moved(call.features))
     if is_silent:
         # Jitter does not move zeros, and all frames of silence round alike, so their errors do not average out.
         layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]

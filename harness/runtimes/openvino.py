@@ -1,6 +1,7 @@
 """OpenVINO's IR: optimum-intel's folders, and graphs converted from ONNX. The drivers are those of ONNX files."""
 
 import importlib.util
+import math
 import sys
 from collections.abc import Iterator
 from functools import cached_property
@@ -14,7 +15,7 @@ from harness.crashes import enter_stage
 from harness.errors import CandidateError, CannotCheckError, describe, require_resources
 from harness.files import relative
 from harness.graphs.discovery import assign_roles, graphs_in_use, role_of
-from harness.graphs.protocol import PAST, BoundGraph
+from harness.graphs.protocol import PAST, BoundGraph, Operation, Show, Weight
 from harness.runtimes.graphs.assembly import drivers_for
 from harness.runtimes.graphs.driver import Driver
 from harness.runtimes.graphs.encoder_decoder import Stateful
@@ -42,6 +43,7 @@ _PROPERTIES: dict[Precision, dict[str, str]] = {
 }
 _COARSEST_FIRST = ("u4", "u8", "bf16", "f16", "f32")
 _LARGE_CONSTANT = 1024
+_SHOWN_AT_ONCE = 96
 # Workers share the cores, and OpenVINO would pin each of them to the first.
 _SHARING = {"ENABLE_CPU_PINNING": "NO"}
 
@@ -66,6 +68,10 @@ def _name(port: Any) -> str:
     return str(min(usual or words or port.get_names() or [f"output {port.get_index()}"]))
 
 
+def _tensor_name(port: Any) -> str:
+    return f"{port.get_node().get_name()}:{port.get_index()}"
+
+
 def _spec(port: Any) -> TensorSpec:
     shape = port.get_partial_shape()
     sizes = None if shape.rank.is_dynamic else tuple(size.get_length() if size.is_static else None for size in shape)
@@ -80,7 +86,9 @@ class _Ir:
             raise CannotCheckError(
                 f"{file}: is no IR, or its .bin file is missing or cut short ({_cause(error)})"
             ) from None
-        self._core, self._properties = core, properties
+        self._core, self._properties, self._is_stateful = core, properties, bool(self.model.get_sinks())
+        self._history: list[Tensors] = []
+        """The feeds that its cache was filled by."""
         self.input_names = [_name(port) for port in self.model.inputs]
         self.output_names = [_name(port) for port in self.model.outputs]
         inputs = dict(zip(self.input_names, map(_spec, self.model.inputs), strict=True))
@@ -96,8 +104,48 @@ class _Ir:
 
     def reset_state(self) -> None:
         self._request.reset_state()
+        self._history.clear()
+
+    def run_showing(self, feed: Tensors, show: Show) -> Tensors:
+        """Compiles it anew for each group of nodes, with their outputs as outputs of its own."""
+        show(Operation(None, "input", (), {_tensor_name(port): feed[_name(port)] for port in self.model.inputs}))
+        computed, shown = {node.get_name() for node in self.model.get_parameters()}, []
+        weights: dict[str, list[Weight]] = {}
+        nodes = self.model.get_ordered_ops()
+        for place, node in enumerate(nodes):
+            sources = [source.get_node().get_name() for source in node.input_values()]
+            weights[node.get_name()] = [weight for name in sources if name not in computed for weight in weights[name]]
+            if node.get_type_name() == "Constant" and node.get_element_type() in (ov.Type.f32, ov.Type.f16):
+                weights[node.get_name()] = [Weight(math.prod(node.get_output_shape(0)), node.get_data)]
+            if computed.intersection(sources) and node.get_type_name() not in ("ShapeOf", "Result", "Assign"):
+                computed.add(node.get_name())
+                shown += [(place, port.get_index()) for port in node.outputs() if port.get_element_type().is_real()]
+        for start in range(0, len(shown), _SHOWN_AT_ONCE):
+            group = shown[start : start + _SHOWN_AT_ONCE]
+            for (place, index), values in zip(group, self._inner(group, feed), strict=True):
+                node = nodes[place]
+                inputs = [_tensor_name(source) for source in node.input_values()]
+                outputs = {_tensor_name(node.output(index)): values}
+                show(
+                    Operation(node.get_friendly_name(), node.get_type_name(), inputs, outputs, weights[node.get_name()])
+                )
+        return self.run(feed)
+
+    def _inner(self, ports: list[tuple[int, int]], feed: Tensors) -> list[Array]:
+        model = self.model.clone()
+        nodes = model.get_ordered_ops()
+        results = [ov.opset13.result(nodes[place].output(index)) for place, index in ports]
+        # Its cache fills only if the whole graph runs.
+        rest = model.get_results() if model.get_sinks() else []
+        part = ov.Model([*results, *rest], model.get_sinks(), model.get_parameters())
+        request = self._core.compile_model(part, DEVICE, self._properties).create_infer_request()
+        for one in (*self._history, feed):
+            outputs = request.infer([one[name] for name in self.input_names])
+        return list(outputs.to_tuple()[: len(ports)])
 
     def run(self, feed: Tensors) -> Tensors:
+        if self._is_stateful:
+            self._history.append(feed)
         outputs = self._request.infer([feed[name] for name in self.input_names])
         return dict(zip(self.output_names, outputs.to_tuple(), strict=True))
 

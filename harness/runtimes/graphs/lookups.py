@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 
 from onnx import NodeProto, TensorProto, helper
 
-from harness.runtimes.graphs.subgraphs import Scope, Subgraph, reads
+from harness.graphs.onnx_files import reads
+from harness.runtimes.graphs.subgraphs import Scope, Subgraph
 
 Found = list[Subgraph | None]
 """None stands for a graph or a branch in which nothing was found."""

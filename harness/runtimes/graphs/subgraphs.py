@@ -10,21 +10,11 @@ import onnxruntime as ort
 from onnx import NodeProto, TensorProto, helper
 
 from harness.arrays import Array
-from harness.graphs.onnx_files import open_session, walk
+from harness.graphs.onnx_files import branches, open_session, reads, stored_bytes
 from harness.specs import CPU
 
 _LARGEST_INLINE = 1024
 _FLOATS = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
-
-
-def branches(node: NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH]
-
-
-def reads(node: NodeProto) -> list[str]:
-    """Its inputs, and those of the nodes nested in it."""
-    nested = (inner for branch in branches(node) for graph in walk(branch) for inner in graph.node)
-    return [name for part in (node, *nested) for name in part.input if name]
 
 
 class Scope:
@@ -131,11 +121,7 @@ class SubgraphSession:
         self._session = open_session(alone.SerializeToString(), [CPU], threads, options)
 
     def _initializer(self, name: str, tensor: TensorProto, folder: Path) -> TensorProto:
-        if tensor.data_location == TensorProto.EXTERNAL:
-            stored = onnx.external_data_helper.ExternalDataInfo(tensor)
-            data: Array = np.memmap(folder / stored.location, np.uint8, "r", stored.offset or 0, stored.length)
-        else:
-            data = np.frombuffer(tensor.raw_data, np.uint8)
+        data = stored_bytes(tensor, folder)
         copy = TensorProto(name=name, dims=tensor.dims, data_type=tensor.data_type)
         if len(data) > _LARGEST_INLINE:
             key = f"weight{len(self._buffers)}"
