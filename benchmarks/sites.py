@@ -66,7 +66,9 @@ def check(model: str, folder: Path, faults: int, chance: random.Random) -> list[
     for name, (*facts, module) in planted.items():
         pipeline, site = results.suites["suite"].pipelines[name], sites.get(name)
         named = (site.module or site.between if site else pipeline.not_checked) or pipeline.verdict
-        print_row(Path(model).name, *facts, module, "the same" if named == module else named, site and site.cause or "")
+        print_row(
+            Path(model).name, *facts, module, "the same" if named == module else named, (site and site.cause) or ""
+        )
         scores.append((layer_of(str(named)) == layer_of(module), named == module))
     return scores
 
