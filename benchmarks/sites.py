@@ -65,7 +65,10 @@ def check(model: str, folder: Path, faults: int, chance: random.Random) -> list[
     sites = {finding.pipeline: finding.site for finding in results.findings if finding.site}
     for name, (*facts, module) in planted.items():
         pipeline, site = results.suites["suite"].pipelines[name], sites.get(name)
-        named = (site.module or site.between if site else pipeline.not_checked) or pipeline.verdict
+        if pipeline.verdict == "pass":
+            print_row(Path(model).name, *facts, module, "", f"It passes, with a logit error of {pipeline.error}.")
+            continue
+        named = site.module or site.between if site else pipeline.not_checked
         print_row(
             Path(model).name, *facts, module, "the same" if named == module else named, (site and site.cause) or ""
         )
@@ -84,7 +87,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             scores += check(model, Path(scratch), arguments.faults, random.Random(f"{model[-9:]}{arguments.seed}"))
     in_layer, exact = map(sum, zip(*scores, strict=True))
-    print(f"\n{len(scores)} faults: {in_layer} in the right layer, {exact} at the exact module.")
+    print(f"\n{len(scores)} faults that fail the gate: {in_layer} in the right layer, {exact} at the exact module.")
     sys.exit(in_layer < len(scores) or exact < 0.85 * len(scores))
 
 

@@ -79,6 +79,11 @@ class _Export:
                 names = list(self._weights) if product.original.op_type == "Gather" else list(self._weights)[::-1]
                 if found := _float_weight(dequantised, {name: self._weights[name] for name in names}):
                     nodes.append(_Node(product, found[1], found[0], label))
+            modules = {node.product.result: node.module for node in nodes}
+            for product, reader in quantised.weightless([node.product for node in nodes]):
+                # Attention's products belong to the module around its output projection.
+                products.append(product)
+                nodes.append(_Node(product, np.zeros(0), modules[reader.result].rpartition(".")[0], label))
             self._graphs[graph] = quantised, products, nodes
         return self._graphs[graph]
 
@@ -91,11 +96,15 @@ class _Export:
             return graph.run(feed)
         ends = [(node, *quantised.rounding_ends(node.product)) for node in nodes]
         expected: dict[str, tuple[str, Array]] = {}
+        inputs: dict[str, Tensors] = defaultdict(dict)
 
         def show(operation: Operation) -> None:
-            for node, source, result in ends:
-                if source in operation.outputs:
-                    exact = quantised.float_result(node.product, node.weight, operation.outputs[source])
+            for node, sources, result in ends:
+                if given := {name: operation.outputs[name] for name in sources if name in operation.outputs}:
+                    inputs[result] |= given
+                if given and inputs[result].keys() == set(sources):
+                    given = inputs.pop(result)
+                    exact = quantised.float_result(node.product, node.weight, [given[name] for name in sources])
                     expected[result] = node.module, exact.astype(np.float32)
             for name in operation.outputs.keys() & expected.keys():
                 module, exact = expected.pop(name)
@@ -149,7 +158,7 @@ def rank(weights: Mapping[str, Array], mean_kl: Callable[[], float], screened: C
         nodes = [node for node in export.nodes if node.module == module]
         # Two branches of a graph share one weight.
         added += sum({(n.label, n.product.stored): n.weight.nbytes - n.product.stored_bytes for n in nodes}.values())
-        places = dict.fromkeys((node.product.name, node.label) for node in nodes)
+        places = dict.fromkeys((node.product.original.name, node.label) for node in nodes)
         costly.append(
             (
                 [CostlyNode(module=module, node=n, file=f, kl=kl, added_bytes=added) for n, f in places],

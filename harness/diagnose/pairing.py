@@ -135,12 +135,13 @@ class Pairing:
                     pairs.append(Pair(int(places[row]), view, float(errors[row]), float(errors[row] / noise[view])))
         return sorted((pair for pair in pairs if pair.agrees), key=lambda pair: pair.over_noise)
 
-    def pair_with(self, index: int, place: int) -> Pair | None:
+    def pair_with(self, index: int, place: int, views: Sequence[View] = ()) -> Pair | None:
+        """In the closest of these views, or of all."""
         one, other = self.expected[index], self.found[place].sketch
         errors = {
             view: float(distances(other.sums, own.sums))
             for view, own in one.views.items()
-            if other and own.size == other.size
+            if other and own.size == other.size and (view in views or not views)
         }
         view = min(errors, key=lambda view: errors[view], default=None)
         return None if view is None else Pair(place, view, errors[view], errors[view] / one.noise[view])

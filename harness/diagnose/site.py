@@ -13,7 +13,7 @@ from harness.compare.outputs import OutputsComparison
 from harness.crashes import current_stage, enter_stage
 from harness.decoding.search import Steps
 from harness.diagnose.causes import WeightFinding, Weights, repeated_by, sample_of
-from harness.diagnose.pairing import THRESHOLD, Expected, Pair, Pairing, unlikeness
+from harness.diagnose.pairing import THRESHOLD, Expected, Pair, Pairing, View, unlikeness
 from harness.diagnose.watching import CandidateWatch, Change, ModelWatch, graph_tensors, with_noise
 from harness.families.kinds.family import Family, Model, to_array
 from harness.graphs.protocol import cast
@@ -199,7 +199,12 @@ class _Search:
             for place in pairing.read_soon_after(parent, hops=1)
             if any(stored.size == weight.numel() for stored in pairing.found[place].weights)
         ]
-        pairs = [pair for place in places if (pair := pairing.pair_with(index, place))]
+        pairs = []
+        for place in places:
+            # Far off, the values cannot tell whether the node adds the bias too. Its weights can.
+            is_bare = len(pairing.found[place].weights) == 1 and "whole without bias" in pairing.expected[index].views
+            views: list[View] = ["whole without bias", "last without bias"] if is_bare else ["whole", "last"]
+            pairs += filter(None, [pairing.pair_with(index, place, views)])
         return pairs[0] if len(pairs) == 1 else None
 
     def _behaviour(
@@ -211,7 +216,8 @@ class _Search:
         module, arguments = self._module(pairing, index), watch.arguments.get(index)
         has_weights = bool(weights) and all(finding.found is not None for finding in weights)
         if arguments and (repeated := repeated_by(pairing, index, module, arguments)):
-            return _Fault(index, [index], repeated[0].found, *repeated)
+            match, cause = repeated
+            return _Fault(index, [index], match.found, pairing.pair_with(index, match.found, [match.view]), cause)
         if pair and pairing.is_sudden(index):
             return _Fault(index, [index], pair.found, pair, _SAME_WEIGHTS if has_weights else None)
         return None

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -22,19 +23,19 @@ _SUFFIX = re.compile(r"_(quant|Q\d|Bnb4)$")
 
 @dataclass(frozen=True)
 class Product:
-    """A quantised node that applies a weight, and the float node that it was made from."""
+    """A quantised product, as the float node that it was made from."""
 
     original: NodeProto
-    """It reads `source` and a weight, and gives `result`."""
-    source: str
-    result: str
-    stored: str
+    """An empty name among its inputs stands for the weight. One of attention's products has none."""
+    sources: tuple[str, ...]
+    """Its inputs that are no weights."""
+    stored: str = ""
     """The name of its quantised weight."""
-    stored_bytes: int
+    stored_bytes: int = 0
 
     @property
-    def name(self) -> str:
-        return self.original.name
+    def result(self) -> str:
+        return self.original.output[0]
 
 
 class QuantisedGraph:
@@ -86,8 +87,20 @@ class QuantisedGraph:
             if find and (found := find(node)):
                 yield found
 
+    def weightless(self, products: list[Product]) -> Iterator[tuple[Product, Product]]:
+        """In QDQ, the products of two activations. Each comes with the first of `products` that reads its result."""
+        by_source = {name: product for product in products for name in product.sources}
+        for node in self._nodes:
+            is_rounded = all(self._made_by(name, _DEQUANTISE) and not self._is_constant(name) for name in node.input)
+            if node.op_type == "MatMul" and is_rounded:
+                reached = list(node.output)
+                for name in reached:
+                    if name in by_source:
+                        yield Product(node, tuple(node.input)), by_source[name]
+                        break
+                    reached += [x for reader in self._readers.get(name, ()) for x in reader.output if x not in reached]
+
     def _product(self, node: NodeProto, operator: str, inputs: list[str], result: str, stored: str) -> Product:
-        """An empty name among the inputs stands for the weight."""
         attributes = node.attribute if operator != "MatMul" else ()
         name = _SUFFIX.sub("", node.name)
         original = NodeProto(op_type=operator, name=name, input=inputs, output=[result], attribute=attributes)
@@ -95,8 +108,8 @@ class QuantisedGraph:
             stored = self._makers[stored].input[0]
         tensor = self._constants[stored]
         is_packed = tensor.data_type in (TensorProto.INT4, TensorProto.UINT4)
-        source = next(filter(None, inputs))
-        return Product(original, source, result, stored, int(np.prod(tensor.dims)) // (2 if is_packed else 1))
+        size = int(np.prod(tensor.dims)) // (2 if is_packed else 1)
+        return Product(original, (next(filter(None, inputs)),), stored, size)
 
     def _dynamic(self, node: NodeProto) -> tuple[Product, Array] | None:
         """DynamicQuantizeLinear, the product in integers, a Cast, and a Mul by both scales."""
@@ -145,16 +158,16 @@ class QuantisedGraph:
         names = ["" if index == place else name for index, name in enumerate(node.input)]
         return self._product(node, node.op_type, names, result, stored), weight
 
-    def _pairs(self) -> Iterator[tuple[NodeProto, NodeProto]]:
+    @cached_property
+    def _pairs(self) -> list[tuple[NodeProto, NodeProto]]:
         """Those that round an activation: a QuantizeLinear, and a DequantizeLinear after it."""
-        for node in self._nodes:
-            if node.op_type == _DEQUANTISE and (quantise := self._made_by(node.input[0], _QUANTISE)):
-                yield quantise, node
+        ends = (node for node in self._nodes if node.op_type == _DEQUANTISE)
+        return [(quantise, node) for node in ends if (quantise := self._made_by(node.input[0], _QUANTISE))]
 
     def quantises_more(self, products: list[Product]) -> bool:
         """Whether it rounds a tensor that none of these reads or gives."""
-        ends = {name for product in products for name in (product.source, product.result)}
-        return any(not ends & {quantise.input[0], dequantise.output[0]} for quantise, dequantise in self._pairs())
+        ends = {name for product in products for name in (*product.sources, product.result)}
+        return any(not ends & {quantise.input[0], dequantise.output[0]} for quantise, dequantise in self._pairs)
 
     def restored(self, weights: Mapping[str, Array], products: list[Product]) -> tuple[onnx.ModelProto, Tensors]:
         """As if it had been quantised without some of the products. Also gives the weights, which it takes as inputs.
@@ -164,11 +177,11 @@ class QuantisedGraph:
         replaced: dict[str, list[NodeProto]] = {}
         feed: Tensors = {}
         for product in products:
-            if (weight := weights.get(product.result)) is not None:
+            if product.stored and (weight := weights.get(product.result)) is not None:
                 feed[name := f"{product.result}/float weight"] = weight
                 replaced[product.result] = float_nodes(product, name)
-        rounded = {name for one in products if one.result not in weights for name in (one.source, one.result)}
-        for quantise, dequantise in self._pairs():
+        rounded = {name for one in products if one.result not in weights for name in (*one.sources, one.result)}
+        for quantise, dequantise in self._pairs:
             if not rounded & {quantise.input[0], dequantise.output[0]}:
                 replaced[dequantise.output[0]] = [helper.make_node("Identity", quantise.input[:1], dequantise.output)]
         model = onnx.ModelProto()
@@ -188,8 +201,8 @@ class QuantisedGraph:
         )
         return model, feed
 
-    def float_result(self, product: Product, weight: Array, source: Array) -> Array:
-        values = {"weight": weight, product.source: source}
+    def float_result(self, product: Product, weight: Array, sources: list[Array]) -> Array:
+        values = {"weight": weight, **dict(zip(product.sources, sources, strict=True))}
         for node in float_nodes(product, "weight"):
             inputs = {name: values[name] if name in values else self._constant(name) for name in node.input}
             values |= self._stepwise.compute(node, inputs)
@@ -198,13 +211,11 @@ class QuantisedGraph:
     def run_showing(self, feed: Tensors, show: Show) -> Tensors:
         return self._stepwise.run_showing(feed, show)
 
-    def rounding_ends(self, product: Product) -> tuple[str, str]:
-        """Its input before any rounding, and its output after it."""
-        source, result = product.source, product.result
-        for quantise, dequantise in self._pairs():
-            source = quantise.input[0] if dequantise.output[0] == product.source else source
-            result = dequantise.output[0] if quantise.input[0] == product.result else result
-        return source, result
+    def rounding_ends(self, product: Product) -> tuple[list[str], str]:
+        """Its inputs before any rounding, and its output after it."""
+        before = {dequantise.output[0]: quantise.input[0] for quantise, dequantise in self._pairs}
+        after = {unrounded: rounded for rounded, unrounded in before.items()}
+        return [before.get(name, name) for name in product.sources], after.get(product.result, product.result)
 
 
 def float_nodes(product: Product, weight: str) -> list[NodeProto]:

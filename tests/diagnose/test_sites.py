@@ -150,5 +150,7 @@ def test_the_costliest_quantised_node_comes_first(outcome, exported, model, vari
     worst = finding.keep_in_float[0]
     assert (worst.module, worst.node, worst.file) == (COSTLY, node, f"encoder_{variant}.onnx")
     assert worst.kl < outcome.suite.pipelines[variant].measures["mean KL"] / 2
-    assert worst.added_bytes == 3 * model.get_submodule(COSTLY).weight.numel()
+    # A block of MatMulNBits is padded to its full size.
+    assert worst.added_bytes == 96 * (4 * 48 - (64 if variant == "int8" else 48))
+    assert "other operators" not in finding.message
     assert f'nodes_to_exclude=["{node}"' in finding.message
