@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from itertools import islice, takewhile
 from multiprocessing import connection
@@ -24,7 +24,7 @@ _MOST_DEATHS = 2
 
 _shared_cells: list[StageCell] = []
 """In a worker: memory that the gate can read, a cell for each job that is under way."""
-_FOR_MODELS = ("transformers.modeling_utils", "transformers.generation.utils", "peft")
+_FOR_MODELS = ("transformers.modeling_utils", "transformers.generation.utils", "transformers.modeling_layers", "peft")
 _SERVER_ENVIRONMENT = {
     # Otherwise the current folder is on its path, where a user's `torch.py` would be taken for torch.
     "PYTHONSAFEPATH": "1",
@@ -127,13 +127,16 @@ def _cause_of_death(status: int) -> str:
     return f"its process was killed by {name}" + (", as happens when memory runs out" if name == "SIGKILL" else "")
 
 
-def start_importing(loads_models: bool) -> Any:
-    """Returns at once, so a caller that knows work is coming can have the imports run beside its own."""
+def start_importing(loads_models: bool, also: Sequence[str] = ()) -> Any:
+    """Returns at once, so a caller that knows work is coming can have the imports run beside its own.
+
+    The first call of a process decides what is imported. Each worker imports the rest for itself.
+    """
     if sys.platform == "win32":
         return multiprocessing.get_context("spawn")
     from multiprocessing import forkserver, resource_tracker
 
-    forkserver.set_forkserver_preload(["harness.phases.preload", *(_FOR_MODELS if loads_models else ())])
+    forkserver.set_forkserver_preload(["harness.phases.preload", *(_FOR_MODELS if loads_models else ()), *also])
     with _ENVIRONMENT_LOCK:
         added = {name: value for name, value in _SERVER_ENVIRONMENT.items() if name not in os.environ}
         os.environ.update(added)

@@ -18,6 +18,7 @@ import transformers.models.auto.tokenization_auto  # noqa: E402
 import transformers.tokenization_utils_tokenizers  # noqa: E402, F401
 
 import harness.compare.comparison  # noqa: E402
+import harness.families.kinds.languages  # noqa: E402
 import harness.phases.tasks  # noqa: E402
 import harness.reference.native  # noqa: E402
 import harness.runtimes.graphs  # noqa: E402, F401

@@ -73,6 +73,9 @@ class Inventory:
     def inspect(self, cases: list[Case]) -> tuple[dict[str, float], dict[str, str]]:
         """The seconds of each clip, and a digest of each case."""
         seconds, inputs, problems = {}, input_digests(cases, self._digest), []
+        if cases[0].kind == "text" and self._cache.get(seen := key("seen", software_key(), inputs)) is None:
+            start_importing(loads_models=True)
+            self._cache.put(seen, b"")
         for case in cases:
             if case.kind != "audio":
                 continue

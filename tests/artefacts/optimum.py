@@ -51,12 +51,14 @@ def _python(runtime: str) -> Path:
                 # It works with our torch and OpenVINO, which spares installing them again.
                 libraries = Path(sysconfig.get_path("purelib", vars={"base": venv}))
                 (libraries / "ours.pth").write_text(sysconfig.get_path("purelib"))
-            _run(venv / binary, "-m", "pip", "install", "--quiet", *_PACKAGES[runtime])
+            _run(venv / binary, "-m", "pip", "install", "--quiet", "--no-compile", *_PACKAGES[runtime])
             installed.write_text(recipe)
     return venv / binary
 
 
 def _run(*command: str | Path) -> None:
     # OpenVINO and NNCF send no telemetry where CI is set.
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CI": "true"})
+    # Only the few modules that are imported get compiled, and only once.
+    environment = os.environ | {"CI": "true", "PYTHONDONTWRITEBYTECODE": ""}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, f"{' '.join(map(str, command))} failed:\n{done.stderr[-3000:]}"
