@@ -25,7 +25,7 @@ def lend_torch(home):
     libraries = Path(sysconfig.get_path("purelib", vars={"base": home}))
     for one in importlib.metadata.distributions():
         if re.fullmatch("torch|triton|nvidia-.*|cuda-.*", one.name):
-            for top in {file.parts[0] for file in one.files} - {"..", *os.listdir(libraries)}:
+            for top in {file.parts[0] for file in one.files} - {"..", *(path.name for path in libraries.iterdir())}:
                 (libraries / top).symlink_to(one.locate_file(top))
 
 

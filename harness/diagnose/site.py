@@ -199,7 +199,7 @@ class _Search:
             for place in pairing.read_soon_after(parent, hops=1)
             if any(stored.size == weight.numel() for stored in pairing.found[place].weights)
         ]
-        pairs = []
+        pairs: list[Pair] = []
         for place in places:
             # Far off, the values cannot tell whether the node adds the bias too. Its weights can.
             is_bare = len(pairing.found[place].weights) == 1 and "whole without bias" in pairing.expected[index].views

@@ -35,7 +35,7 @@ class Product:
 
     @property
     def result(self) -> str:
-        return self.original.output[0]
+        return str(self.original.output[0])
 
 
 class QuantisedGraph:
