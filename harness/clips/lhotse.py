@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from harness.clips import columns
 from harness.clips.case import Case
 from harness.clips.corpora import recipe_roots
 from harness.clips.files import FileFinder
@@ -61,11 +62,9 @@ class _Cut(_Part):
 
 def is_lhotse(rows: list[Row]) -> bool:
     """Whether these are cuts, or the recordings that cuts are made from."""
-    return any(
-        isinstance(row.cells.get("supervisions") or row.cells.get("sources"), list)
-        or (str(row.cells.get("type")).endswith("Cut") and {"recording", "tracks", "features"} & set(row.cells))
-        for row in rows[:1]
-    )
+    cells = rows[0].cells if rows else {}
+    is_listed = isinstance(cells.get("supervisions", cells.get("sources")), list)
+    return columns.INPUT.isdisjoint(cells) and (is_listed or str(cells.get("type")).endswith("Cut"))
 
 
 def read_cuts(path: Path, rows: list[Row], problems: Problems) -> list[Case]:

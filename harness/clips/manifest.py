@@ -155,12 +155,12 @@ def _own_manifests(folder: Path, entries: list[Path]) -> list[Path]:
 
 
 def _may_be_manifest(path: Path, clip_stems: set[str]) -> bool:
-    suffix = format_suffix(path)
     if path.stem in clip_stems:  # annotations of one clip, such as a.json beside a.wav
         return False
-    if suffix == ".json":  # most JSON files are settings, not manifests
-        return _has_input_column(path)
-    return suffix in (*_TABLE_SUFFIXES, *WORKBOOK_SUFFIXES) or is_parquet(path) or is_transcript(path)
+    if path.suffix.lower() in (*_TABLE_SUFFIXES, ".xlsx", ".parquet") or is_transcript(path):
+        return True
+    # Most of these are not manifests: settings, logs or somebody's notes.
+    return format_suffix(path) in (".json", *_TABLE_SUFFIXES, *WORKBOOK_SUFFIXES) and _has_input_column(path)
 
 
 def _prefer_with_input_column(paths: list[Path]) -> list[Path]:

@@ -222,6 +222,13 @@ def test_a_manifest_is_told_from_other_tables(make, tmp_path):
     assert "several manifests: clips.csv, more.jsonl" in refusal(tmp_path)
 
 
+def test_a_packed_log_is_no_manifest_and_a_list_of_sources_is_not_lhotse(make, tmp_path):
+    make("log.csv.gz", gzip.compress(b"step,loss\n1,2"), "a.wav")
+    assert texts(tmp_path) == {"a": None}
+    make("m.jsonl", jsonl({"path": "a.wav", "text": "hi", "sources": ["radio"]}))
+    assert texts(tmp_path) == {"a": "hi"}
+
+
 def test_a_folder_whose_manifest_is_wrong_is_not_taken_for_bare_audio(make, tmp_path):
     make("clips.csv", "recording,words\na.wav,hi", "a.wav")
     assert "clips.csv:1: no column names the input" in refusal(tmp_path)
