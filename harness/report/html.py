@@ -25,20 +25,20 @@ _SCRIPTS = (
     "main.js",
 )  # fmt: skip
 
-_TEMPLATES = Environment(
+TEMPLATES = Environment(
     loader=FileSystemLoader(_HERE / "templates"),
     autoescape=True,
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals.update(phrases=phrases, scope=scope, site_plot=site_plot)
+TEMPLATES.globals.update(phrases=phrases, scope=scope, site_plot=site_plot)
 
 
 def render_html(results: Results) -> str:
     script = f'"use strict";\n{_joined(_SCRIPTS)}'
     data_type, data = _embedded(case_data(results))
-    return _TEMPLATES.get_template("page.html").render(
+    return TEMPLATES.get_template("page.html").render(
         results=results,
         failures_first=failures_first,
         pipeline_cards=pipeline_cards,
