@@ -49,7 +49,8 @@ class _Flow:
         if kind in _RESIZING and inputs[0] in self.ids:
             self.replaced[node.output[0]] = helper.make_node("Identity", inputs[:1], node.output)
             self.ids.update(node.output)
-        elif not self.known.issuperset(inputs):
+        elif kind == "CumSum" or not self.known.issuperset(inputs):
+            # M2M100 counts the ids that are not padding. What follows from that is a position, and no token's row.
             return
         elif kind in _GATHERS and inputs[0] in self.scope.constants and inputs[1] in self.ids:
             # A list of integers maps ids to the rows of a reordered table.
