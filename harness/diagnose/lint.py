@@ -100,9 +100,11 @@ def _strays(
     file: GraphFile, nodes: list[onnx.NodeProto], tensors: list[onnx.TensorProto], weights: Fingerprints
 ) -> list[_Stray]:
     readers = {name: node for node in nodes for name in node.input}
+    # An LSTM node takes torch's two biases as one tensor, which no checkpoint has.
+    joined = {name for node in nodes if node.op_type == "LSTM" for name in node.input[3:4]}
     strays = []
     for tensor in tensors:
-        if tensor.data_type != onnx.TensorProto.FLOAT:
+        if tensor.data_type != onnx.TensorProto.FLOAT or tensor.name in joined:
             continue
         # On a copy, so that weights read from a sidecar do not pile up in memory.
         copy = onnx.TensorProto.FromString(tensor.SerializeToString())
