@@ -145,8 +145,12 @@ class Adapter:
         # peft would merge a delta into a tied matrix, and so change the layers that share it.
         if any(has_adapter(part) for name, part in self._model.named_modules() if name.endswith(_TOKEN_TABLES)):
             _untie(self._model)
+        was_tied = getattr(self._model.config, "tie_word_embeddings", False)
         self._peft.merge_and_unload()
         model = self._model.requires_grad_(False)
+        if was_tied and not model.config.tie_word_embeddings:
+            # peft says so of a head that is tied only to the decoder's table, as T5Gemma's is. Saving would drop it.
+            _untie(model)
         shared = getattr(model, "shared", None)
         if shared is not None and not torch.equal(shared.weight, model.get_decoder().embed_tokens.weight):
             # T5 reads its two stacks' tables, and ties both to `shared` when it is loaded again.
