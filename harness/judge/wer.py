@@ -53,7 +53,7 @@ def paired_interval(before: Sequence[WordErrors], after: Sequence[WordErrors]) -
 
 @lru_cache(maxsize=1)
 def _chrf(references: tuple[str, ...], hypotheses: tuple[str, ...]) -> float:
-    from sacrebleu.metrics import CHRF
+    from sacrebleu.metrics.chrf import CHRF
 
     return float(CHRF().corpus_score(hypotheses, [references]).score)
 

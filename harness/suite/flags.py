@@ -10,7 +10,7 @@ from harness.errors import CannotCheckError
 from harness.suite.config import FOLDER_RUNTIMES, Suite
 
 SUITE_KEYS = {
-    "model": "hub id, folder or .onnx file of the reference",
+    "model": "hub id (owner/name/subfolder@revision), folder or .onnx file of the reference",
     "clips": "manifest or folder of cases",
     "adapter": "LoRA adapter's folder or hub id",
     "merged": "check this merged checkpoint, and do not merge one",
@@ -20,7 +20,7 @@ SUITE_KEYS = {
     "pipelines": "comma-separated; native always runs",
     "revision": "the model's hub revision",
     "language": "for clips that give none",
-    "source_language": "a translation model's source language, for rows that give none",
+    "source_language": "a translation model's or Canary's source language, for rows that give none",
     "system": "a speech LLM's system turn",
     "prompt": "a speech LLM's user turn, or a text model's prefix",
     "generate": "generation settings: 'num_beams = 4, max_new_tokens = 64'",

@@ -211,6 +211,6 @@ class Planner:
             self._files.record("model", file.parent, with_sidecars([graph]))
             return replace(reference_spec(self._suite, outline.cases, file, None), graph=graph)
         model = adapter = self._files.weights("model", outline.model)
-        if outline.adapter and outline.adapter.name != outline.model.name:
+        if outline.adapter and outline.adapter != replace(outline.model, language=None):
             adapter = self._files.weights("adapter", outline.adapter, is_adapter=True)
         return reference_spec(self._suite, outline.cases, model, adapter if outline.adapter else None)

@@ -216,7 +216,7 @@ def stored_precision(folder: Path) -> Precision:
 
 
 def graph_paths(
-    name: str, root: Path, variant: str | None, sidecars: Callable[[Path], Iterable[str]] = lambda _: ()
+    name: str, root: Path, variant: str | None, sidecars: Callable[[Path], Iterable[str]]
 ) -> tuple[Path, list[Path], list[Path]]:
     """An export's folder, the graphs to run, and all the graphs that it holds. `sidecars` reads a graph's."""
     path = local(name, root)
