@@ -5,6 +5,7 @@ import pkgutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from harness.errors import CannotCheckError
 from harness.files import read_json
 from harness.model_files import ADAPTER_CONFIG, trained_files
 from harness.specs import Settings
@@ -13,6 +14,17 @@ if TYPE_CHECKING:
     from harness.families.kinds.family import Family
 
 _FALLBACK = "unknown"
+_STREAMS = "reads a new frame of audio with each token that it writes, and such decoding is not supported"
+_STREAMING_TRANSDUCER = "is a streaming transducer, and of transducers only Parakeet's are supported"
+_REFUSED = {
+    "dia": "turns text into speech, and only models that write text are checked",
+    "vibevoice": "turns text into speech, and only models that write text are checked",
+    "pop2piano": "turns music into MIDI notes, and only models that write text are checked",
+    "kyutai_speech_to_text": _STREAMS,
+    "voxtral_realtime": _STREAMS,
+    "nemotron_asr_streaming": _STREAMING_TRANSDUCER,
+    "nemotron3_5_asr": _STREAMING_TRANSDUCER,
+}
 
 
 def supported() -> list[str]:
@@ -21,7 +33,10 @@ def supported() -> list[str]:
 
 
 def _config(model: Path, adapter: Path | None) -> dict[str, Any]:
-    return read_json((adapter if adapter and (adapter / "config.json").exists() else model) / "config.json")
+    config = read_json((adapter if adapter and (adapter / "config.json").exists() else model) / "config.json")
+    if why := _REFUSED.get(str(config.get("model_type"))):
+        raise CannotCheckError(f"model: the architecture {config['model_type']!r} {why}.")
+    return config
 
 
 def _module_name(model: Path, adapter: Path | None) -> str:

@@ -62,9 +62,14 @@ class GraniteSpeech(SpeechLlmSplit):
     def encoder_modules(self, model: Model) -> list[torch.nn.Module]:
         return [model.model.encoder, model.model.projector]
 
+    @property
+    def inner_layers(self) -> list[int]:
+        """Those whose output the projector reads beside the last one's. 0 is the first layer's input."""
+        return []
+
     def encoder_graph(self, model: Model) -> TorchGraph:
         def encode(input_features: torch.Tensor) -> list[torch.Tensor]:
-            return [_project(model.model.projector, _conform(model.model.encoder, input_features))]
+            return [_project(model.model.projector, _conform(model.model.encoder, input_features, self.inner_layers))]
 
         encoder = self.config.encoder_config
         example = Example(1, ("frames", 2 * encoder.context_size + 27), encoder.input_dim)
@@ -97,8 +102,9 @@ def _attend(attention: Any, frames: torch.Tensor, distances: torch.Tensor) -> to
     return output
 
 
-def _conform(encoder: Any, features: torch.Tensor) -> torch.Tensor:
-    frames: torch.Tensor = encoder.input_linear(features)
+def _conform(encoder: Any, features: torch.Tensor, inner_layers: list[int]) -> torch.Tensor:
+    frames = encoder.input_linear(features)
+    kept = [frames] if 0 in inner_layers else []
     for number, layer in enumerate(encoder.layers, start=1):
         frames = frames + layer.ff1(frames) / 2
         frames = frames + _attend(layer.attn, frames, encoder.attention_dists)
@@ -106,7 +112,9 @@ def _conform(encoder: Any, features: torch.Tensor) -> torch.Tensor:
         frames = layer.post_norm(frames + layer.ff2(frames) / 2)
         if number == encoder.num_layers // 2:
             frames = frames + encoder.out_mid(encoder.out(frames).softmax(-1))
-    return frames
+        # The stock encoder keeps the middle layer's output before that sum, but then adds to it in place.
+        kept += [frames] if number in inner_layers else []
+    return torch.cat([*kept, frames], dim=-1)
 
 
 def _project(projector: Any, frames: torch.Tensor) -> torch.Tensor:

@@ -184,7 +184,7 @@ def test_an_unknown_architecture_gets_native_and_merged_but_no_graphs(tmp_path):
     outcome = check(tmp_path, pipelines="onnx", **flags)
     assert outcome.status == 2
     assert "'pegasus'" in outcome.output
-    assert "granite_speech, marian, moonshine" in outcome.output
+    assert "marian, mbart, moonshine" in outcome.output
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 384), (2, 50, 384), (7, 384)])

@@ -19,9 +19,22 @@ from harness.specs import GraphRole
 class EncoderDecoderFamily(GenerativeFamily):
     auto_class: ClassVar[str] = "AutoModelForSpeechSeq2Seq"
 
+    @property
+    def decoder_prompt(self) -> list[int]:
+        """What `generate()` is given as `decoder_input_ids`. It puts the start token first if they lack it."""
+        return []
+
     def prompt(self, detect: Detect | None = None) -> list[int]:
-        config = self.generation_config
-        return [config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id]
+        config, ids = self.generation_config, self.decoder_prompt
+        start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
+        return ids if ids[:1] == [start] else [start, *ids]
+
+    def check_language(self) -> None:
+        super().check_language()
+        _ = self.decoder_prompt
+
+    def generate_arguments(self) -> dict[str, Any]:
+        return {"decoder_input_ids": torch.tensor([self.decoder_prompt])} if self.decoder_prompt else {}
 
     def prompt_and_path(self, features: Tensors, sequence: list[int], steps: int) -> tuple[list[int], list[int]]:
         return sequence[:-steps], sequence[-steps:]
@@ -59,6 +72,10 @@ class EncoderDecoderSplit(EncoderDecoderFamily, Split):
         return table
 
     @property
+    def width(self) -> int:
+        return int(self.config.hidden_size)
+
+    @property
     def cache_shape(self) -> tuple[int, int]:
         heads = self.config.decoder_attention_heads
         return heads, self.config.d_model // heads
@@ -92,7 +109,7 @@ class EncoderDecoderSplit(EncoderDecoderFamily, Split):
     def graphs(self, model: Model) -> dict[GraphRole, TorchGraph]:
         layers = len(self.cross_projections(model)) // 2
         heads, head_size = self.cache_shape
-        width = self.config.hidden_size
+        width = self.width
         encoder_inputs = self.encoder_examples()
         past, cross = (cache_names(PAST, layers, part) for part in ("decoder.", "encoder."))
 

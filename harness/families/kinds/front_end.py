@@ -1,8 +1,10 @@
 """A model's front end: its files and languages, and how they turn a case into features, a prompt and text."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -32,6 +34,8 @@ _FEWEST_WORDS = 10
 def reading(folder: Path, what: str) -> Iterator[None]:
     try:
         yield
+    except ImportError as error:
+        raise CannotCheckError(f"{folder}: its {what} cannot be loaded without a library.\n{describe(error)}") from None
     except Exception as error:
         raise CannotCheckError(
             f"{folder}: its {what} cannot be loaded. Look for a file that is missing or damaged.\n{describe(error)}"
@@ -47,6 +51,7 @@ def _has_model_config(folder: Path) -> bool:
 class FrontEnd:
     takes: ClassVar[CaseKind] = "audio"
     reads_chat_template: ClassVar[bool] = False
+    extractor_attribute: ClassVar[str] = "feature_extractor"
 
     def __init__(self, folder: Path, settings: Settings, adapter: Path | None = None) -> None:
         self.folder, self.settings, self.adapter = folder, settings, adapter
@@ -112,6 +117,27 @@ class FrontEnd:
     def extractor(self) -> Any:
         return self.load("AutoFeatureExtractor", self.files.extractor)
 
+    @cached_property
+    def processor(self) -> Any:
+        """With this family's own tokenizer, extractor and chat template."""
+        trained = self.trained
+        is_whole = trained.extractor and trained.extractor == trained.tokenizer
+        processor = copy.copy(self.load("AutoProcessor", trained.extractor if is_whole else self.folder))
+        processor.tokenizer = self.tokenizer
+        setattr(processor, self.extractor_attribute, self.extractor)
+        if template := self.files.chat_template():
+            processor.chat_template = template
+        return processor
+
+    def for_prompt(self) -> tuple[Self, list[Array]]:
+        """This family with the reference's extractor, and a clip: some processors give a prompt only with one."""
+        family = self.with_files(replace(self.own, files=replace(self.own.files, extractor=None)))
+        return family, [np.zeros(self.sample_rate, np.float32)]
+
+    def turn(self, name: str) -> str | None:
+        """The `system` or `prompt` that a folder was exported with, or else the suite's."""
+        return self.own.turns.get(name, getattr(self.settings, name))
+
     @property
     def sample_rate(self) -> int:
         """The reference's: a candidate that expects another rate must fail, not get other samples."""
@@ -130,8 +156,8 @@ class FrontEnd:
 
     def features(self, sources: Sequence[Source]) -> Tensors:
         """The model's input for a padded batch. The first entry is the main one."""
-        batch = self.extractor(list(sources), sampling_rate=self.sample_rate, padding=True, return_tensors="np")
-        return {name: np.asarray(batch[name]) for name in sorted(batch, key=lambda name: "mask" in name)}
+        batch = self.extractor(list(sources), sampling_rate=self.sample_rate, padding=True, return_tensors="pt")
+        return {name: batch[name].numpy() for name in sorted(batch, key=lambda name: "mask" in name)}
 
     def encode(self, texts: Sequence[str]) -> Any:
         """A text model's tokenizer, told the languages."""

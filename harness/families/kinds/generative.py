@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -15,16 +15,25 @@ from harness.arrays import Array, Tensors
 from harness.decoding.rules import Rules, Search, check_values, invalid_settings, other_settings, unsupported_settings
 from harness.decoding.search import BeamWatch
 from harness.decoding.strategies import Autoregressive, near_paths
-from harness.errors import CannotCheckError
+from harness.errors import CannotCheckError, LanguageError
 from harness.families.kinds.family import Family, Model, captured_outputs, to_array, to_torch
 from harness.families.kinds.front_end import reading
+from harness.families.kinds.languages import model_code
 from harness.recording import Call, encoded_as
 from harness.trace import DecodingRules
 from harness.wording import nearest
 
 DEFAULT_NEW_TOKENS = 256
 _STOCK_MAX_LENGTH = 20
+_DECODER_POSITIONS = (
+    "max_decoder_position_embeddings", "max_target_positions", "max_text_positions", "max_position_embeddings",
+)  # fmt: skip
 _PROBE_TEXT = " The old ferry left at nine, and we watched its lights until the rain came."
+
+
+def first_of(config: Any, *names: str) -> int | None:
+    """Architectures have several names for one setting."""
+    return next(filter(None, (getattr(config, name, None) for name in names)), None)
 
 
 def _sets_a_length(config: Any) -> bool:
@@ -42,7 +51,7 @@ class GenerativeFamily(Family):
     @property
     def positions(self) -> int | None:
         """The longest sequence that the decoder has positions for."""
-        return getattr(self.config.get_text_config(decoder=True), "max_position_embeddings", None)
+        return first_of(self.config.get_text_config(decoder=True), *_DECODER_POSITIONS)
 
     @cached_property
     def _reference_config(self) -> Any:
@@ -60,6 +69,18 @@ class GenerativeFamily(Family):
     def language_settings(self) -> dict[str, Any]:
         """The generation settings that tell the model its language."""
         return {}
+
+    def with_language(self, setting: str, ids: Mapping[str, int]) -> dict[str, Any]:
+        """That setting, as the id of the case's language."""
+        if not self.settings.language:
+            return {}
+        token = ids[model_code(self.settings.language, ids)]
+        if self.settings.generate.get(setting, token) != token:
+            raise LanguageError(f"generate.{setting} names another language than {self.settings.language!r}.")
+        return {setting: token}
+
+    def check_language(self) -> None:
+        self.language_settings()
 
     @cached_property
     def overrides(self) -> dict[str, Any]:
@@ -161,12 +182,16 @@ class GenerativeFamily(Family):
         """The prompt and the generated ids of a sequence that took at most `steps` steps."""
 
     def canonical(self, encoded: Array, features: Tensors) -> Array:
-        """The encoder's output as the decoder is given it."""
-        return encoded
+        """The encoder's output as the decoder is given it, without any copies that were made for beams."""
+        return encoded[:1]
 
     def generate(self, model: Model, features: Tensors) -> Call:
         model.generation_config = copy.deepcopy(self.generation_config)
-        inputs = self.model_inputs(features, model) | self.generate_arguments()
+        arguments = {
+            name: value.to(model.device) if torch.is_tensor(value) else value
+            for name, value in self.generate_arguments().items()
+        }
+        inputs = self.model_inputs(features, model) | arguments
         return self.watched(model, features, partial(model.generate, **inputs))[0]
 
     def watched(
@@ -181,7 +206,7 @@ class GenerativeFamily(Family):
             )
         steps = len(result.logits) if greedy else int((result.beam_indices[0] >= 0).sum())
         prompt, path = self.prompt_and_path(features, result.sequences[0].tolist(), steps)
-        hidden = self.canonical(encoded[-1][:1], features) if encoded else None
+        hidden = self.canonical(encoded[-1], features) if encoded else None
         if greedy:
             logits, scores = (to_array(torch.stack(list(rows), dim=1)) for rows in (result.logits, result.scores))
             rivals = near_paths(path, scores[0])

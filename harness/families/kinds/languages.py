@@ -12,7 +12,7 @@ def model_code(language: str, codes: Collection[str]) -> str:
     """`pt`, `pt-BR` and `por` are all NLLB's `por_Latn`, mBART's `pt_XX` and MMS's `por`."""
     wanted = _parts(language)
     matches = [code for code in codes if _parts(code) == wanted]
-    matches = matches or [code for code in codes if _language(code) == _language(language)]
+    matches = matches or [code for code in codes if shortest_code(code) == shortest_code(language)]
     if len(matches) > 1:
         matches = [code for code in matches if set(_parts(code)[1:]) & set(wanted[1:])] or matches
     if len(matches) > 1:
@@ -29,7 +29,7 @@ def _parts(code: str) -> list[str]:
     return code.casefold().replace("_", "-").split("-")
 
 
-def _language(code: str) -> str:
-    """The shortest code of the same language: `por` is `pt`, and Mandarin's `cmn` is `zh`."""
+def shortest_code(code: str) -> str:
+    """Of the same language: `por` is `pt`, and Mandarin's `cmn` is `zh`."""
     first = _parts(code)[0]
     return langcodes.standardize_tag(first, macro=True) if langcodes.tag_is_valid(first) else first

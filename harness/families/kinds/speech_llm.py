@@ -1,23 +1,25 @@
 """Causal language models that read audio embeddings in the middle of a chat prompt."""
 
-import copy
-from collections.abc import Sequence
+import inspect
+from collections.abc import Collection, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from harness.arrays import Array, Source, Tensors
-from harness.errors import CannotCheckError
+from harness.errors import CannotCheckError, LanguageError
 from harness.families.kinds.family import Model, Split, captured_outputs, to_array, to_tensor, to_torch
 from harness.families.kinds.front_end import Detect
 from harness.families.kinds.generative import GenerativeFamily
+from harness.families.kinds.languages import model_code
 from harness.graphs.protocol import PAST, PRESENT, WAVEFORM, ModelShape, cache_names, without_waveform
 from harness.graphs.torch_graph import Example, TorchGraph, cache_of, embed_graph, tensors_of
 from harness.recording import Call, encoded_as
 from harness.specs import GraphRole
+
+_AUDIO = ("input_features", "input_values")
 
 
 class SpeechLlmFamily(GenerativeFamily):
@@ -27,19 +29,6 @@ class SpeechLlmFamily(GenerativeFamily):
     reads_chat_template = True
     default_system: ClassVar[str | None] = None
     default_prompt: ClassVar[str] = "Transcribe the audio."
-    extractor_attribute: ClassVar[str] = "feature_extractor"
-
-    @cached_property
-    def processor(self) -> Any:
-        processor = copy.copy(self.load("AutoProcessor", self._processor_folder))
-        processor.tokenizer = self.tokenizer
-        setattr(processor, self.extractor_attribute, self.extractor)
-        return processor
-
-    @property
-    def _processor_folder(self) -> Path:
-        trained = self.trained
-        return trained.extractor if trained.extractor and trained.extractor == trained.tokenizer else self.folder
 
     @property
     def audio_token_id(self) -> int:
@@ -50,12 +39,11 @@ class SpeechLlmFamily(GenerativeFamily):
 
     @cached_property
     def chat(self) -> str:
-        system = self.own.turns.get("system", self.settings.system)
+        system, prompt = self.turn("system"), self.turn("prompt")
         system = self.default_system if system is None else system
-        prompt = self.own.turns.get("prompt", self.settings.prompt)
         turns = [] if system is None else [{"role": "system", "content": system}]
         user = {"role": "user", "content": self.user_content(self.default_prompt if prompt is None else prompt)}
-        template = self.files.chat_template() or self.processor.chat_template or self.processor.tokenizer.chat_template
+        template = self.processor.chat_template or self.processor.tokenizer.chat_template
         if not template:
             raise CannotCheckError(f"{self.folder}: has no chat template. Save the model's processor beside it.")
         text = self.tokenizer.apply_chat_template(
@@ -67,18 +55,30 @@ class SpeechLlmFamily(GenerativeFamily):
         if self.own.export_config.prompt_ids:
             before, after = self.own.export_config.prompt_ids
             return [*before, self.audio_token_id, *after]
-        return list(self.tokenizer(self.chat)["input_ids"])
+        return list(self.prompt_ids)
 
-    def features(self, sources: Sequence[Source]) -> Tensors:
-        batch = self.processor(
-            text=[self.chat] * len(sources),
-            audio=[np.array(samples) for samples in sources],
+    @cached_property
+    def prompt_ids(self) -> list[int]:
+        family, clips = self.for_prompt()
+        return self._with_one_audio_token(family.request(clips)["input_ids"][0].tolist())
+
+    def _with_one_audio_token(self, ids: list[int]) -> list[int]:
+        audio = self.audio_token_id
+        return [token for before, token in zip([None, *ids], ids, strict=False) if not before == token == audio]
+
+    def request(self, clips: list[Array]) -> Any:
+        """The processor's output, when it is called as the model's docs call it."""
+        return self.processor(
+            text=[self.chat] * len(clips),
+            audio=clips,
             sampling_rate=self.sample_rate,
-            padding=True,
-            padding_side="left",
+            text_kwargs={"padding": True, "padding_side": "left"},
             return_tensors="pt",
         )
-        features = {name: to_array(batch[name]) for name in sorted(batch, key=lambda name: name != "input_features")}
+
+    def features(self, sources: Sequence[Source]) -> Tensors:
+        batch = self.request([np.array(samples) for samples in sources])
+        features = {name: to_array(batch[name]) for name in sorted(batch, key=lambda name: name not in _AUDIO)}
         longest = max(map(len, sources))
         return features | {WAVEFORM: np.stack([np.pad(row, (0, longest - len(row))) for row in sources])}
 
@@ -96,13 +96,14 @@ class SpeechLlmFamily(GenerativeFamily):
         return [token for token in prompt for _ in range(count if token == self.audio_token_id else 1)]
 
     def prompt_and_path(self, features: Tensors, sequence: list[int], steps: int) -> tuple[list[int], list[int]]:
-        ids, audio = sequence[:-steps], self.audio_token_id
-        prompt = [token for before, token in zip([None, *ids], ids, strict=False) if not before == token == audio]
-        return prompt, sequence[-steps:]
+        return self._with_one_audio_token(sequence[:-steps]), sequence[-steps:]
 
     def canonical(self, encoded: Array, features: Tensors) -> Array:
         counts = (features["input_ids"] == self.audio_token_id).sum(axis=1)
-        return np.concatenate([rows[:count] for rows, count in zip(encoded, counts, strict=True)])
+        if encoded.ndim == 2:
+            # The clips already lie end to end.
+            return encoded[: counts.sum()]
+        return np.concatenate([rows[:count] for rows, count in zip(encoded[: len(counts)], counts, strict=True)])
 
     def force(
         self, model: Model, features: Tensors, prompt: list[int], path: list[int], encoded: Array | None = None
@@ -123,6 +124,44 @@ class SpeechLlmFamily(GenerativeFamily):
             logits = model(**inputs, use_cache=False).logits
         hidden = self.canonical(seen[-1], features) if seen else encoded
         return Call(features, encoded_as(hidden), to_array(logits[:, -len(path) :]), prompt, path)
+
+
+class TranscriptionRequests(SpeechLlmFamily):
+    """Models whose processor writes the whole prompt, in its `apply_transcription_request()`."""
+
+    @property
+    def _parameters(self) -> Collection[str]:
+        return inspect.signature(self.processor.apply_transcription_request).parameters
+
+    @property
+    def takes_prompt(self) -> bool:
+        return "prompt" in self._parameters
+
+    def language_code(self, language: str) -> str:
+        if codes := getattr(inspect.getmodule(type(self.processor)), "LANGUAGE_CODE_TO_NAME", None):
+            return model_code(language, codes)
+        raise LanguageError(
+            f"this architecture ({self.config.model_type}) takes a language, but its processor does not list their "
+            "codes. Leave `language` out."
+        )
+
+    def _told_language(self) -> dict[str, str]:
+        language = self.settings.language
+        return {"language": self.language_code(language)} if language and "language" in self._parameters else {}
+
+    def check_language(self) -> None:
+        self._told_language()
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        if self.settings.system is not None:
+            raise CannotCheckError("system: this model is asked to transcribe without a system turn. Use `prompt`.")
+        if self.settings.prompt is not None and not self.takes_prompt:
+            raise CannotCheckError("prompt: this model takes none. Leave it out.")
+
+    def request(self, clips: list[Array]) -> Any:
+        told = self._told_language() | ({} if (prompt := self.turn("prompt")) is None else {"prompt": prompt})
+        return self.processor.apply_transcription_request(clips, **told, return_tensors="pt")
 
 
 class SpeechLlmSplit(SpeechLlmFamily, Split):

@@ -10,8 +10,9 @@ import torch
 
 from harness.arrays import Source, Tensors
 from harness.clips.case import CaseKind
-from harness.errors import LanguageError, TooLongError
+from harness.errors import TooLongError
 from harness.families.kinds.encoder_decoder import EncoderDecoderFamily, EncoderDecoderSplit
+from harness.families.kinds.generative import first_of
 from harness.families.kinds.languages import model_code
 from harness.graphs.torch_graph import Example
 
@@ -23,29 +24,24 @@ class TextFamily(EncoderDecoderFamily):
     auto_class: ClassVar[str] = "AutoModelForSeq2SeqLM"
 
     @cached_property
-    def _language_ids(self) -> dict[str, int]:
+    def language_ids(self) -> dict[str, int]:
         """Of NLLB, M2M100 and mBART, by language code."""
         if not hasattr(self.tokenizer, "src_lang"):
             return {}
         added = self.tokenizer.get_added_vocab()
-        return dict(getattr(self.tokenizer, "lang_code_to_id", {})) | {
+        listed = getattr(self.tokenizer, "lang_code_to_id", {})
+        return {code.strip("_"): number for code, number in listed.items()} | {
             token: number for token, number in added.items() if _LANGUAGE_CODE.fullmatch(token)
         }
 
     def language_settings(self) -> dict[str, Any]:
-        if not (self.settings.language and self._language_ids):
-            return {}
         # The first mBART starts its decoder with the language. The others force it after the start token.
-        setting = (
-            "decoder_start_token_id" if type(self.tokenizer).__name__ == "MBartTokenizer" else "forced_bos_token_id"
-        )
-        token = self._language_ids[model_code(self.settings.language, self._language_ids)]
-        if self.settings.generate.get(setting, token) != token:
-            raise LanguageError(f"generate.{setting} names another language than {self.settings.language!r}.")
-        return {setting: token}
+        starts = type(self.tokenizer).__name__ in ("MBartTokenizer", "PLBartTokenizer")
+        setting = "decoder_start_token_id" if starts else "forced_bos_token_id"
+        return self.with_language(setting, self.language_ids) if self.language_ids else {}
 
     def check_language(self) -> None:
-        self.language_settings()
+        super().check_language()
         self.encode(["a"])
 
     def _with_target_code(self, text: str) -> str:
@@ -56,11 +52,11 @@ class TextFamily(EncoderDecoderFamily):
         return f">>{model_code(self.settings.language, codes)}<< {text}"
 
     def encode(self, texts: Sequence[str]) -> Any:
-        if self._language_ids:
+        if self.language_ids:
             # All languages share one tokenizer, so its saved language is kept for the cases that give none.
             saved = vars(self.tokenizer).setdefault("saved_src_lang", self.tokenizer.src_lang)
             source = self.settings.source_language
-            self.tokenizer.src_lang = model_code(source, self._language_ids) if source else saved
+            self.tokenizer.src_lang = model_code(source, self.language_ids) if source else saved
         return self.tokenizer(list(map(self._with_target_code, texts)), padding=True, return_tensors="np")
 
     def vocabularies(self) -> dict[str, dict[int, str]]:
@@ -70,10 +66,12 @@ class TextFamily(EncoderDecoderFamily):
         return {"the target vocabulary": {i: token for token, i in self.tokenizer.target_encoder.items()}} | tables
 
     def features(self, sources: Sequence[Source]) -> Tensors:
-        prefix = self.own.turns.get("prompt", self.settings.prompt) or ""
+        prefix = self.turn("prompt") or ""
         batch = self.encode([f"{prefix}{text}" for text in sources])
-        if self.positions and (length := batch["input_ids"].shape[1]) > self.positions:
-            raise TooLongError(f"the text has {length} tokens and the model takes {self.positions}: shorten it")
+        encoder = self.config.get_text_config(encoder=True)
+        positions = first_of(encoder, "max_encoder_position_embeddings", "max_position_embeddings")
+        if positions and (length := batch["input_ids"].shape[1]) > positions:
+            raise TooLongError(f"the text has {length} tokens and the model takes {positions}: shorten it")
         return {name: np.asarray(batch[name], np.int64) for name in ("input_ids", "attention_mask")}
 
 

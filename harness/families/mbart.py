@@ -1,0 +1,5 @@
+"""mBART and mBART-50: BART's layers, with a code for each language."""
+
+from harness.families.kinds.text import TextSplit
+
+FAMILY = TextSplit
