@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
-
 from harness.report import phrases
+from harness.report.html import TEMPLATES
 from harness.report.releases import Comparison, Difference, Note, SuiteComparison, WerChange
 from harness.report.terminal import aligned, format_error, paragraph
 from harness.report.word_diff import exact_diff
@@ -104,14 +103,7 @@ def _note(note: Note) -> str:
 
 
 def render_comparison(comparison: Comparison, old_name: str, new_name: str) -> str:
-    templates = Environment(
-        loader=FileSystemLoader(_HERE / "templates"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return templates.get_template("releases.html").render(
+    return TEMPLATES.get_template("releases.html").render(
         comparison=comparison,
         sides=[("Old", old_name, comparison.old), ("New", new_name, comparison.new)],
         title=_title(comparison),
@@ -122,6 +114,5 @@ def render_comparison(comparison: Comparison, old_name: str, new_name: str) -> s
         most_clips=MAX_CLIPS_ON_THE_PAGE,
         exact_diff=exact_diff,
         count=count,
-        phrases=phrases,
         style="\n".join((_HERE / "assets" / name).read_text("utf-8") for name in ("theme.css", "releases.css")),
     )
