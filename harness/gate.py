@@ -91,7 +91,8 @@ def _shards(plan: Plan, options: Options, selection: Selection) -> Iterator[Shar
     chosen = None if selection.all_probes else frozenset(filter(is_probe, selection.cases))
     size = min(_SHARD_CASES, max(4, len(cases) // _SHARDS_ON_A_CLUSTER)) if options.scheduler else _SHARD_CASES
     for start in range(0, len(cases) or 1, size):
-        yield Shard(plan, cases[start : start + size], chosen if options.probes and not start else frozenset())
+        probes = chosen if options.probes and not start else frozenset()
+        yield Shard(plan, cases[start : start + size], probes, options.diagnosis)
 
 
 def _observe(plan: Plan, options: Options, progress: Progress, selection: Selection, cache: Cache) -> Observations:

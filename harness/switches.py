@@ -23,5 +23,6 @@ SWITCHES: dict[str, dict[str, Any]] = {
     "scheduler": {"metavar": "ADDRESS", "help": "run on the workers of this Dask scheduler"},
     "no-cache": _switch("reuse nothing and keep nothing"),
     "no-probes": _switch("run only your own cases"),
+    "no-diagnosis": _switch("after a failure, do not look for the faulty module or for what to keep in float"),
     "no-audio": _switch("leave the audio out of the report"),
 }

@@ -31,8 +31,9 @@ class Outcome:
         return [(finding.pipeline, finding.stage) for finding in self.findings if not finding.follows]
 
 
-def equiv(folder, *arguments):
-    """Runs the command in that folder."""
+def equiv(folder, *arguments, diagnosis=False):
+    """Runs the command in that folder. Most tests plant faults to see the verdict, and need no diagnosis."""
+    arguments += ("--no-diagnosis",) * (arguments[:1] == ("check",) and not diagnosis)
     output = io.StringIO()
     with contextlib.chdir(folder), contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
         status = main([str(argument) for argument in arguments])

@@ -46,7 +46,7 @@ class Planted:
     def check(self) -> list[Outcome]:
         (name,) = self.config.suites
         # The cache would answer for a run under other environment variables.
-        options = Options(self.config.root / "reports", cache=not self.environment)
+        options = Options(self.config.root / "reports", cache=not self.environment, diagnosis=False)
         with _environment(self.environment):
             checked = check_suite(self.config, name, options, silently)
         return [_outcome(trial, pipeline, checked) for pipeline, trial in self.trials.items()]

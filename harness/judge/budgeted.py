@@ -109,7 +109,8 @@ class Budgeted(LogitsCriterion):
 
     def cases_to_rank(self) -> list[str]:
         is_quantised = self.limits.precision in ("int8", "int4") and isinstance(self.spec, GraphsSpec)
-        if not (is_quantised and self._overspent and math.isfinite(max(trace.error for trace in self.clips.values()))):
+        faults = self.faults(sorted(self.run.traces)).values() if is_quantised and self._overspent else ()
+        if not any(fault.code == "over-budget" for fault in faults):
             return []
         return sorted(self.clips, key=lambda case: -mean_kl([self.clips[case]]))[:_RANKED_CLIPS]
 

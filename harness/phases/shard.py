@@ -42,6 +42,7 @@ class Shard:
     cases: list[Case]
     probes: frozenset[str] | None
     """None for all."""
+    diagnoses: bool = True
 
     def has_probe(self, name: str) -> bool:
         return self.probes is None or name in self.probes
@@ -68,7 +69,7 @@ def run_shard(shard: Shard, cache: Cache, workers: int | None, progress: Progres
             candidate.traces.beam_gaps = native.beam_gaps(criterion.beams_to_score())
             candidate.explain(criterion.cases_to_locate())
             # A fault that it has from the pipeline that it was made from has been looked for there.
-            if not any(
+            if shard.diagnoses and not any(
                 observations.pipelines[name].diagnosis
                 for name in candidate.spec.derived_from
                 if name in observations.pipelines

@@ -16,6 +16,7 @@ class Options:
     workers: int | None = None
     cache: bool = True
     probes: bool = True
+    diagnosis: bool = True
     audio: bool = True
     scheduler: str | None = None
     rerun: tuple[str, ...] = ()
@@ -28,6 +29,7 @@ class Options:
             **{name: given[name] for name in ("update", "accept_regression", "workers", "scheduler")},
             cache=not given["no_cache"],
             probes=not given["no_probes"],
+            diagnosis=not given["no_diagnosis"],
             audio=not given["no_audio"],
             rerun=rerun,
         )

@@ -7,10 +7,10 @@ WHISPER = "openai/whisper-tiny"
 SPLIT = ("encoder_model", "decoder_model", "decoder_with_past_model")
 
 
-def gate(folder, model, clips, extra, probes=False, **settings):
+def gate(folder, model, clips, extra, probes=False, diagnosis=False, **settings):
     clips = write_clips(folder, *clips) if isinstance(clips, list) else clips
     write_suite(folder, model=model, clips=clips, pipelines=list(extra), extra=extra, **settings)
-    outcome = equiv(folder, "check", "--update", *["--no-probes"] * (not probes))
+    outcome = equiv(folder, "check", "--update", *["--no-probes"] * (not probes), diagnosis=diagnosis)
     assert not set(extra) - set(outcome.suite.pipelines), outcome.output
     return outcome
 

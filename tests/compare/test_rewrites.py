@@ -40,11 +40,11 @@ def graphs(tmp_path_factory):
 
 def test_rewrites_on_clips(tmp_path, graphs):
     original, extra = graphs
-    outcome = gate(tmp_path, original, ["en_1", "en_6"], extra, probes=True)
+    outcome = gate(tmp_path, original, ["en_1", "en_6"], extra, probes=True, diagnosis=True)
     assert verdicts(outcome) == dict.fromkeys(extra, "graph") | dict.fromkeys(
         ("matmul", "renamed", "reordered"), "pass"
     )
-    assert "the first tensor that differs is 'spectrum'" in message(outcome, "column")
+    assert "The first tensor that differs is 'spectrum'" in message(outcome, "column")
     # The optimiser takes `+ 1e-10` for `+ 0`.
     assert "probe:silence" in next(finding for finding in outcome.findings if finding.pipeline == "optimised").cases
 

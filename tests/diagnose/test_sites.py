@@ -11,8 +11,9 @@ from onnxruntime import quantization
 
 from devkit.converters import to_ctranslate2, to_openvino
 from devkit.graphs import edited_model
-from devkit.planting import fuse, plant_in, readers, scramble
+from devkit.planting import fuse, plant, plant_in, readers, scramble
 from devkit.projects import MODELS, update_json
+from tests.artefacts.optimum import optimum_export
 from tests.artefacts.quantised import add_variant
 from tests.artefacts.suites import gate, message, verdicts
 from tests.artefacts.surgery import copy_of
@@ -99,7 +100,7 @@ def outcome(exported, model, tmp_path_factory):
         else:
             add_variant(encoder.parent, variant, "encoder")
         coarsen(encoder.with_stem(f"encoder_{variant}"), costly_node(encoder, model))
-    return gate(folder, MARIAN, ["es_1"], extra, max_wer_increase=1.0)
+    return gate(folder, MARIAN, ["es_1"], extra, diagnosis=True, max_wer_increase=1.0)
 
 
 def costly_node(file, model):
@@ -154,3 +155,25 @@ def test_the_costliest_quantised_node_comes_first(outcome, exported, model, vari
     assert worst.added_bytes == 96 * (4 * 48 - (64 if variant == "int8" else 48))
     assert "other operators" not in finding.message
     assert f'nodes_to_exclude=["{node}"' in finding.message
+
+
+def test_a_fault_in_the_cached_branch_of_a_merged_decoder(tmp_path):
+    weights, module = MODELS / "moonshine-mini", "model.decoder.layers.1.self_attn.o_proj"
+    export = optimum_export(weights, "automatic-speech-recognition-with-past")
+    decoder = copy_of(export, tmp_path / "dist", "encoder_model", "decoder_model_merged") / "decoder_model_merged.onnx"
+    with edited_model(decoder) as graph:
+        cached = onnx.helper.get_node_attr_value(graph.graph.node[-1], "then_branch")
+        every = readers(graph, transformers.AutoModelForSpeechSeq2Seq.from_pretrained(weights))
+        plant(graph, next(one for one in every if one.module == module and one.graph == cached), "scaled")
+    scramble(decoder)
+    (finding,) = gate(tmp_path, weights, ["en_6"], {"branch": {"onnx": "dist"}}, diagnosis=True).findings[:1]
+    assert (finding.stage, finding.site.module, finding.site.file) == ("step", module, decoder.name)
+    assert (finding.site.cause, finding.site.second) == ("Its weight is the trained one, scaled by 1.02.", None)
+
+
+def test_an_export_that_is_wrong_only_when_optimised(tmp_path, exported):
+    options = {"optimization.enable_gelu_approximation": True}
+    extra = {"fast": {"onnx": exported("wav2vec2-mini") / "onnx", "runtime_options": options}}
+    finding = gate(tmp_path, MODELS / "wav2vec2-mini", ["en_6"], extra, diagnosis=True).findings[0]
+    assert "right with ONNX Runtime's graph optimisations off" in finding.message
+    assert finding.site is None
