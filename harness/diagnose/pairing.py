@@ -164,10 +164,12 @@ class Pairing:
                 scores[is_claimed[places]] = np.inf
                 best = float(scores.min()), int(places[scores.argmin()])
                 nearest[index] = min(nearest.get(index, best), best)
-        by_name = {one.name: place for place, one in enumerate(self.found) if place not in self.claimed}
+        by_name: dict[str | None, int] = {
+            one.name: place for place, one in enumerate(self.found) if place not in self.claimed
+        }
         for index, (score, place) in nearest.items():
             resembles = score < _RESEMBLES and score <= 1.05 * least[place]
-            chosen = by_name.get(self.expected[index].name or "", place if resembles else None)
+            chosen = by_name.get(self.expected[index].name, place if resembles else None)
             if index not in partners and chosen is not None and (pair := self.pair_with(index, chosen)):
                 partners[index] = pair
         return partners

@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 import transformers
 from onnx import numpy_helper
@@ -171,9 +172,14 @@ def test_a_fault_in_the_cached_branch_of_a_merged_decoder(tmp_path):
     assert (finding.site.cause, finding.site.second) == ("Its weight is the trained one, scaled by 1.02.", None)
 
 
-def test_an_export_that_is_wrong_only_when_optimised(tmp_path, exported):
-    options = {"optimization.enable_gelu_approximation": True}
-    extra = {"fast": {"onnx": exported("wav2vec2-mini") / "onnx", "runtime_options": options}}
-    finding = gate(tmp_path, MODELS / "wav2vec2-mini", ["en_6"], extra, diagnosis=True).findings[0]
+def test_a_graph_that_is_wrong_only_when_optimised(tmp_path):
+    text = """<ir_version: 8, opset_import: ["" : 18, "com.microsoft" : 1]>
+    g (float[1, 16000] audio) => (float[1, 16000] y) {
+        gain = Constant<value = float {20}>()  x = Mul(audio, gain)  rest = com.microsoft.Gelu(x)
+        plain = Relu(x)  y = Sub(rest, plain)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), file := tmp_path / "gelu.onnx")
+    extra = {"fast": {"onnx": file, "runtime_options": {"optimization.enable_gelu_approximation": True}}}
+    finding = gate(tmp_path, file, ["en_6"], extra, diagnosis=True).findings[0]
     assert "right with ONNX Runtime's graph optimisations off" in finding.message
     assert finding.site is None
