@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -104,6 +104,7 @@ class _Search:
     ) -> None:
         self._runtime, self._family, self._trained = comparison.runtime, family, trained
         self._call, self._search, self._step = call, search, step
+        self._at_step = partial(_Search, comparison, family, trained, call, search)
         self._path = call.path[: step + 1] if family.decoding.steps.has_decoder else call.path
         self._precision = comparison.host.spec.limits.precision
         self._rounding = _ROUNDING[self._precision]
@@ -161,15 +162,34 @@ class _Search:
             fault = replace(fault, index=fault.suspects[0], suspects=fault.suspects[:1])
         if self._search.overflows or fault.index is None:
             return _site(pairing, fault)
+        if site := self._left_in_the_cache(fault.index):
+            return site
         fault = self._changed_afterwards(fault) or fault
         return _site(pairing, fault).model_copy(update={"second": self._second(fault)})
+
+    def _left_in_the_cache(self, index: int) -> Site | None:
+        """A first call on one token attends to it whatever its key is. A wrong key shows only in the next step."""
+        attention = self._pairing.expected[index]
+        if not self._step or attention.is_output:
+            return None
+        right = {self._pairing.expected[other].module for other in self._pairing.equals}
+        first = self._at_step(0)
+        for other, one in enumerate(first._pairing.expected):
+            is_part = one.is_output and one.module.startswith(f"{attention.module}.") and one.module in right
+            if is_part and other not in first._pairing.equals:
+                fault = first._fault(first._pairing, among=[other])
+                if fault and fault.cause:
+                    return _site(first._pairing, fault)
+        return None
 
     def _module(self, pairing: Pairing, index: int) -> torch.nn.Module:
         module: torch.nn.Module = self._trained.model.get_submodule(pairing.expected[index].module)
         return module
 
-    def _fault(self, pairing: Pairing, change: Change = lambda _, tensor: tensor) -> _Fault | None:
-        if not (suspects := pairing.first_range()):
+    def _fault(
+        self, pairing: Pairing, change: Change = lambda _, tensor: tensor, among: list[int] | None = None
+    ) -> _Fault | None:
+        if not (suspects := among or pairing.first_range()):
             return None
         rounding = 0.0 if self._precision == "fp32" else self._rounding
         weights, left = Weights(pairing, self._trained.base, rounding), []
