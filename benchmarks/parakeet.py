@@ -12,7 +12,8 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.process import EQUIV, expect, measure
 from benchmarks.tables import header, print_row
-from devkit.projects import Row, read_rows, results_in, write_rows, write_suite
+from devkit.projects import Row, read_rows, results_in, write_rows
+from harness.results import PipelineResult
 
 MODELS = {
     "tdt": ("nvidia/parakeet-tdt-0.6b-v3", ("en", "de", "es", "fr", "pt", "uk")),
@@ -37,6 +38,11 @@ def write_lora(model: Path, folder: Path) -> None:
     write_adapter(model, folder, size=0.002, target_modules=r".*\.(q_proj|v_proj|decoder_projector|head)")
 
 
+def _pipelines(folder: Path) -> dict[str, PipelineResult]:
+    (suite,) = results_in(folder).suites.values()
+    return suite.pipelines
+
+
 def run(name: str, manifest: Path, folder: Path, workers: int) -> None:
     hub_id, languages = MODELS[name]
     model = Path(snapshot_download(hub_id, allow_patterns=["*.json", "*.safetensors"]))
@@ -45,17 +51,18 @@ def run(name: str, manifest: Path, folder: Path, workers: int) -> None:
     writer.start()
     writer.join()
     clips = write_rows(folder / "clips.jsonl", shortest(read_rows(manifest), languages))
-    suite, options = {"model": hub_id, "adapter": "lora", "clips": clips}, ["--workers", workers]
+    # A suite that is given by flags needs no golden.
+    options = ["--model", hub_id, "--adapter", "lora", "--clips", clips, "--workers", workers]
 
-    write_suite(folder, **suite)
     export = measure([*EQUIV[:-1], "export", "--out", "dist", *options], folder, folder / "cache", watch_memory=True)
-    print(expect(0, export).output)
-    pipelines = results_in(folder).suites["suite"].pipelines.values()
+    print(f"{hub_id}: `equiv export` took at most {export.peak_bytes / 1e9:.2f} GB", flush=True)
+    print(expect(0, export).output, flush=True)
+    pipelines = _pipelines(folder).values()
 
-    write_suite(folder, **suite, onnx="dist/onnx", client="onnx-asr", pipelines=["onnx-asr"])
+    options += ["--onnx", "dist/onnx", "--client", "onnx-asr", "--pipelines", "onnx-asr"]
     client = measure([*EQUIV, "--no-probes", *options], folder, folder / "cache", watch_memory=True)
     print(client.output)
-    heard = results_in(folder).suites["suite"].pipelines
+    heard = _pipelines(folder)
     same = sum(case.text == heard["native"].cases[clip].text for clip, case in heard["onnx-asr"].cases.items())
 
     weights = sum(file.stat().st_size for file in model.glob("*.safetensors"))

@@ -96,7 +96,8 @@ def _vocabulary_difference(own: Family, reference: Family) -> str | None:
                 f"id {number} is {token!r}, and not in use" for number, token in table.items() if number not in truth
             ]
         if wrong:
-            return f"{label} differs from the reference's vocabulary in {len(wrong)} entries\n{names(wrong)}\n{_REMEDY}"
+            remedy = "Write it again from the reference's tokenizer." if label.endswith(".txt") else _REMEDY
+            return f"{label} differs from the reference's vocabulary in {len(wrong)} entries\n{names(wrong)}\n{remedy}"
     if not own.own.files.tokenizer:
         return None
     sequences = [reference.target_ids(text) for text in _SAMPLES]

@@ -1,6 +1,6 @@
 """The `Graph` protocol that any back end implements, the names of tensors, and how a graph is fed."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -107,6 +107,10 @@ class ModelShape:
 
 def without_waveform(features: Tensors) -> Tensors:
     return {name: array for name, array in features.items() if name != WAVEFORM}
+
+
+def is_nemo_encoder(inputs: Collection[str]) -> bool:
+    return set(inputs) == {SIGNAL, "length"}
 
 
 def is_cross(name: str) -> bool:

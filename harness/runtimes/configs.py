@@ -11,6 +11,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from harness.errors import CannotCheckError
 from harness.families.kinds.family import Family
 from harness.files import read_json
+from harness.graphs.discovery import assign_roles
 from harness.graphs.protocol import BLANK, SIGNAL
 from harness.model_files import ExportConfig, ModelFiles, OwnFiles
 from harness.specs import EXPORT_SETTINGS, CandidateSpec, CheckpointSpec, GraphFile, GraphsSpec
@@ -49,7 +50,9 @@ def read_export_config(graphs: Sequence[GraphFile], files: Mapping[str, Path], r
     )
     if config.get("model_type") == "speech-llm":
         stated = _onnx_asr(config, files["config.json"])
-    elif str(config.get("model_type")).startswith(_NEMO) or any(SIGNAL in graph.inputs for graph in graphs):
+    elif str(config.get("model_type")).startswith(_NEMO) or (
+        reference.config.model_type.startswith("parakeet") and any(map(_is_nemo, graphs))
+    ):
         stated = _nemo(config, graphs, files, reference)
     elif config.get("model_type") == "wav2vec2-ctc" or is_fed_lengths:
         stated = _onnx_asr_ctc(config, files, reference)
@@ -82,6 +85,10 @@ def _token_table(file: Path) -> dict[int, str]:
         raise CannotCheckError(f"{file}: each line must be a token, a space and an id ({error})") from None
 
 
+def _is_nemo(graph: GraphFile) -> bool:
+    return bool({SIGNAL, "targets"} & set(graph.inputs))
+
+
 def _nemo(
     config: dict[str, Any], graphs: Sequence[GraphFile], files: Mapping[str, Path], reference: Family
 ) -> ExportConfig:
@@ -93,8 +100,8 @@ def _nemo(
     blank = getattr(reference.config, "blank_token_id", reference.tokenizer.pad_token_id)
     tables = {name: _token_table(files[name]) for name in ("vocab.txt", "tokens.txt") if name in files}
     rules: dict[str, Any] = {"decoder_start_token_id": blank}
-    if any("decoder_outputs" in graph.inputs or "joiner" in graph.path.name for graph in graphs):
-        metadata = next((graph.metadata for graph in graphs if SIGNAL in graph.inputs), {})
+    if "joiner" in (roles := assign_roles(graphs)):
+        metadata = roles["encoder"].metadata if "encoder" in roles else {}
         is_tdt = metadata.get("is_tdt") == "1" or "tdt" in metadata.get("url", "")
         rules |= {"head": "tdt"} if is_tdt else {"head": "rnnt", "max_symbols_per_step": 10}
         # Without it, the number of bins is up to the caller.

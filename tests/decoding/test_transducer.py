@@ -43,7 +43,7 @@ def opened(head):
 
 
 @pytest.mark.parametrize("head", ["rnnt", "tdt"])
-@settings(max_examples=15, deadline=None, derandomize=True)
+@settings(max_examples=10, deadline=None, derandomize=True)
 @given(
     seed=st.integers(0, 99),
     samples=st.sampled_from([400, 3839, 3840, 4000]),

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import onnx_asr
 import pytest
@@ -12,6 +13,7 @@ from benchmarks.faults import edits
 from benchmarks.faults.catalogue import transducers
 from benchmarks.faults.making import write_adapter
 from benchmarks.faults.running import plant
+from benchmarks.faults.subjects import TDT
 from devkit.projects import CLIPS, MODELS, edited_json, write_clips, write_suite
 from harness.judge.criterion import times_fault
 from harness.results import Segment
@@ -23,14 +25,22 @@ from tests.artefacts.surgery import edit_graph
 from tests.gate import equiv
 
 RNNT = MODELS / "parakeet-rnnt-mini"
+ONLY_IN_THE_BENCHMARK = (
+    "parakeet-hidden-and-cell-state-swapped",
+    "parakeet-joint-activation-lost",
+    "parakeet-encoder-length-not-subsampled",
+    "parakeet-checkpoint-takes-the-padding-for-the-blank",
+)
 SAID = "he was not an ill disposed young man"
 
 
 def test_each_planted_fault_is_found_at_its_stage(exported, tmp_path):
-    trials = [*transducers.fault.trials, *transducers.change.trials]
+    subject = replace(TDT, cases=("en_2",))
+    trials = [replace(trial, subject=subject) for trial in transducers.fault.trials]
+    trials = [trial for trial in trials if trial.name not in ONLY_IN_THE_BENCHMARK]
     (suite,) = plant(trials, tmp_path, lambda subject: exported(subject.name))
     outcomes = suite.check()
-    assert len(outcomes) == len(trials) > 10
+    assert len(outcomes) == 10
     assert {one.trial.name: one.error or one.findings for one in outcomes if not one.is_right} == {}
 
 

@@ -14,7 +14,10 @@ from harness.graphs.torch_graph import Example
 from harness.trace import DecodingRules, Probe
 
 _EDGE_FRAMES = 13
-_REMEDY = "Correct them in its config.json, its vocabulary file or its encoder's metadata."
+_REMEDY = (
+    f"onnx-asr takes these from vocab.txt, where the blank is {BLANK}, and from model_type, features_size, "
+    "subsampling_factor and max_tokens_per_step in config.json; sherpa-onnx from tokens.txt and the encoder's metadata."
+)
 
 
 class Parakeet(Split):

@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.arrays import Array, Tensors
 from harness.crashes import current_stage, enter_stage
-from harness.graphs.protocol import PAST, PRESENT, SIGNAL, BoundGraph
+from harness.graphs.protocol import PAST, PRESENT, SIGNAL, BoundGraph, is_nemo_encoder
 
 _LENGTHS = ("input_lengths", "lengths", "length")
 
@@ -116,9 +116,9 @@ def encoder_feed(graph: BoundGraph, features: Tensors) -> Tensors:
     mask = features.get("attention_mask", np.ones(main.shape[:2], np.int64))
     lengths = dict.fromkeys(_LENGTHS, mask.sum(axis=1))
     values = lengths | {"attention_mask": mask} | features
-    if main.ndim == 3:
-        values[SIGNAL] = main.swapaxes(1, 2)
+    if is_nemo_encoder(graph.input_names) and main.ndim == 3:
+        return values | {SIGNAL: main.swapaxes(1, 2)}
     unnamed = [name for name in graph.input_names if name not in values]
-    if len(unnamed) == 1 and not {next(iter(features)), SIGNAL} & set(graph.input_names):
+    if len(unnamed) == 1 and next(iter(features)) not in graph.input_names:
         values[unnamed[0]] = main
     return values

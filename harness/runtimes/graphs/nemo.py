@@ -13,7 +13,7 @@ from harness.wording import names
 def unusable(spec: GraphsSpec, family: Family) -> Problem | None:
     """A folder is meant for the library whose vocabulary file it has."""
     roles, tables = assign_roles(spec.graph_files), family.own.export_config.vocabularies
-    if "encoder" not in roles or SIGNAL not in roles["encoder"].inputs:
+    if "encoder" not in roles or not family.config.model_type.startswith("parakeet"):
         return None
     for library, is_meant, problems in (
         ("onnx-asr", "vocab.txt" in tables and "joiner" not in roles, _of_onnx_asr(roles)),

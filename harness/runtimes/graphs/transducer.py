@@ -9,7 +9,7 @@ from harness.crashes import enter_stage
 from harness.decoding.transducer import advance_of, token_of
 from harness.graphs.protocol import SIGNAL, BoundGraph, ModelShape, unknown_layout
 from harness.recording import HIDDEN, LENGTHS, without_padding
-from harness.runtimes.graphs.driver import Driver, Parts, encoder_feed
+from harness.runtimes.graphs.driver import Driver, Parts
 
 # How near to 1 the exponentials of log-probabilities sum, even in fp16.
 _NORMALISED = 0.01
@@ -36,7 +36,7 @@ class _Transducer(Driver):
         return all(is_free) and all(graph.takes_batches for graph in others)
 
     @abstractmethod
-    def _encode(self, feed: Tensors) -> list[Array]:
+    def _encode(self, signal: Array, length: Array) -> list[Array]:
         """[batch, width, frames], and the number of each row's frames."""
 
     @abstractmethod
@@ -47,8 +47,9 @@ class _Transducer(Driver):
     def _join(self, frame: Array) -> Array: ...
 
     def encode(self, features: Tensors) -> Tensors:
-        assert self.encoder
-        hidden, lengths = self._encode(encoder_feed(self.encoder, features))
+        hidden, lengths = self._encode(
+            features["input_features"].swapaxes(1, 2), features["attention_mask"].sum(axis=1)
+        )
         return {HIDDEN: without_padding(hidden.astype(np.float32).swapaxes(1, 2), lengths), LENGTHS: lengths}
 
     def start(self, features: Tensors, encoded: Tensors, prompt: list[int]) -> Array:
@@ -98,9 +99,9 @@ class DecoderJoint(_Transducer):
     def fits(parts: Parts, model_shape: ModelShape) -> bool:
         return model_shape.blank is not None and "encoder_outputs" in parts.later.input_names
 
-    def _encode(self, feed: Tensors) -> list[Array]:
+    def _encode(self, signal: Array, length: Array) -> list[Array]:
         assert self.encoder
-        outputs = self.encoder.run(feed)
+        outputs = self.encoder.run({SIGNAL: signal, "length": length})
         return [outputs["outputs"], outputs["encoded_lengths"]]
 
     def _predict(self, targets: Array) -> None:
@@ -139,9 +140,9 @@ class SherpaTransducer(_Transducer):
     def labels(self) -> list[str]:
         return [" and ".join(super().labels)]
 
-    def _encode(self, feed: Tensors) -> list[Array]:
+    def _encode(self, signal: Array, length: Array) -> list[Array]:
         assert self.encoder
-        return _by_position(self.encoder, feed[SIGNAL], feed["length"])[:2]
+        return _by_position(self.encoder, signal, length)[:2]
 
     def _predict(self, targets: Array) -> None:
         outputs = _by_position(self.decoders[0], targets, np.ones(len(targets), np.int32), *self._states)
