@@ -11,11 +11,11 @@ import transformers
 
 from benchmarks.faults import edits
 from benchmarks.faults.making import write_mild_adapter
+from devkit.architectures import build
 from devkit.converters import to_ctranslate2
 from devkit.projects import MODELS, edited_json, update_json, write_clips, write_rows
 from tests.artefacts.suites import WHISPER, gate, message, verdicts
 from tests.families.test_families import random_text_model
-from tests.families.test_languages import translator
 from tests.gate import check, equiv
 
 INT8 = {"precision": "int8", "max_wer_increase": 1.0}
@@ -104,13 +104,13 @@ def test_every_weight_of_a_gated_t5_is_found(tmp_path):
 
 
 def test_nllb_is_told_its_languages_and_its_embeddings_are_compared(tmp_path):
-    translator(model := tmp_path / "model", "Nllb")
+    model = build("nllb", tmp_path)["model"]
     clips = write_rows(tmp_path / "t.jsonl", [{"source_text": "el gato.", "source_lang": "es", "target_lang": "fr"}])
-    changes = {"right": None, "wrong": scaled("model.shared", 0, 500)}
+    changes = {"right": None, "wrong": scaled("model.shared", 0, 200)}
     extra = {name: {"ctranslate2": to_ctranslate2(model, tmp_path / name, None, one)} for name, one in changes.items()}
     outcome = gate(tmp_path, model, clips, extra, probes=True)
-    assert verdicts(outcome) == {"right": "pass", "wrong": "encoder"}, outcome.output
-    assert "embed_tokens.weight" in message(outcome, "wrong")
+    assert verdicts(outcome) == {"right": "pass", "wrong": "embed"}, outcome.output
+    assert "ids 200 (" in message(outcome, "wrong")
 
 
 def test_whisper_with_an_adapter(tmp_path):
