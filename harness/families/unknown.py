@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from transformers.models.auto import modeling_auto
 
@@ -20,6 +21,7 @@ from harness.families.kinds.speech_llm import SpeechLlmFamily, TranscriptionRequ
 from harness.families.kinds.text import TextFamily
 from harness.recording import Call
 from harness.specs import Settings
+from harness.trace import Probe
 
 
 class _Speech(EncoderDecoderFamily):
@@ -27,6 +29,20 @@ class _Speech(EncoderDecoderFamily):
         """A multilingual Speech2Text is forced to start with its target language."""
         ids = getattr(self.tokenizer, "lang_code_to_id", None)
         return self.with_language("forced_bos_token_id", ids) if ids else {}
+
+    @cached_property
+    def _hears_silence(self) -> bool:
+        """Speech2Text divides its features by their variance."""
+        with np.errstate(all="ignore"):
+            features = self.features([np.zeros(2 * self.sample_rate, np.float32)])
+        return all(np.isfinite(values).all() for values in features.values())
+
+    def probes(self, usual: list[Probe]) -> list[Probe]:
+        return [probe for probe in usual if self._hears_silence or probe.passes[0][0].kind != "silence"]
+
+    def notes(self) -> list[str]:
+        silence = "The model's feature extractor gives NaN or infinity for digital silence, so that probe is left out."
+        return super().notes() + ([] if self._hears_silence else [silence])
 
 
 class _MoonshineStreaming(_Speech):

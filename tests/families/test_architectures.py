@@ -44,7 +44,7 @@ def assert_passes(checked, *pipelines):
 
 @pytest.mark.parametrize("name", sorted({*CLASSES, *VARIANTS} - {*REFUSED, *NEWER_SPLITS}))
 def test_native_and_merged_pass(tiny, tmp_path, name):
-    assert_passes(check_here(tmp_path, pipelines=["merged"], **tiny(name)), "merged")
+    assert_passes(check_here(tmp_path, probes=True, pipelines=["merged"], **tiny(name)), "merged")
 
 
 @pytest.mark.parametrize("name", NEWER_SPLITS)

@@ -11,12 +11,14 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
+from devkit.architectures import build
 from devkit.projects import CLIPS, MODELS, write_clips, write_suite
 from harness.errors import CannotCheckError
 from harness.execution import kernels
 from harness.families import open_family
 from harness.runtime import ExportedModel
 from harness.specs import Settings
+from tests.families.in_process import check_here
 from tests.gate import check, equiv
 
 SPOKEN = "he was not an ill disposed young man"
@@ -176,10 +178,8 @@ def test_bart_passes_every_pipeline(tmp_path):
 
 
 def test_an_unknown_architecture_gets_native_and_merged_but_no_graphs(tmp_path):
-    flags = random_text_model(tmp_path, "pegasus")
-    outcome = check(tmp_path, **flags)
-    assert outcome.status == 0, outcome.output
-    assert list(outcome.suite.pipelines) == ["native", "merged"]
+    flags = build("pegasus", tmp_path)
+    assert list(check_here(tmp_path, **flags).result.pipelines) == ["native", "merged"]
 
     outcome = check(tmp_path, pipelines="onnx", **flags)
     assert outcome.status == 2

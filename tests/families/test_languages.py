@@ -9,10 +9,12 @@ import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
+from devkit.architectures import build
 from devkit.projects import MODELS, edited_json, our_rows, update_json, write_clips, write_rows
 from harness.errors import LanguageError
 from harness.families.kinds.languages import model_code
 from tests.artefacts.suites import WHISPER
+from tests.families.in_process import check_here
 from tests.gate import check, equiv
 
 
@@ -95,46 +97,19 @@ def test_mms_refuses_languages_that_it_cannot_apply(tmp_path, mms, clips, cause)
     assert outcome.status == 2 and cause in outcome.output
 
 
-def translator(folder, kind):
-    letters = ["▁", *"abcdefghijklmnopqrstuvwxyz."]
-    specials = ["<s>", "<pad>", "</s>", "<unk>"]
-    if kind == "M2M100":
-        tokenizer = transformers.M2M100Tokenizer(
-            *(str(MODELS / "marian-mini" / name) for name in ("vocab.json", "source.spm"))
-        )
-    elif kind == "Nllb":
-        tokenizer = transformers.NllbTokenizer(
-            vocab={token: i for i, token in enumerate(specials + letters)}, merges=[]
-        )
-    else:
-        tokenizer = getattr(transformers, f"{kind}Tokenizer")(vocab=[(token, -1.0) for token in specials + letters])
-    sizes = {
-        f"{side}_{name}": size
-        for side in ("encoder", "decoder")
-        for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 16))
-    }
-    config = transformers.AutoConfig.for_model(
-        "mbart" if "MBart" in kind else "m2m_100", vocab_size=512, d_model=16, init_std=0.3, **sizes
-    )
-    torch.manual_seed(0)
-    model = transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
-    model.generation_config.update(max_length=8, decoder_start_token_id=2, _from_model_config=False)
-    for part in (model, tokenizer):
-        part.save_pretrained(folder)
-    return model, transformers.AutoTokenizer.from_pretrained(folder)
-
-
 @pytest.mark.parametrize(
     ("kind", "source", "target", "setting"),
     [
-        ("Nllb", "spa_Latn", "fra_Latn", "forced_bos_token_id"),
-        ("M2M100", "es", "__fr__", "forced_bos_token_id"),
-        ("MBart50", "es_XX", "fr_XX", "forced_bos_token_id"),
-        ("MBart", "es_XX", "fr_XX", "decoder_start_token_id"),
+        ("nllb", "spa_Latn", "fra_Latn", "forced_bos_token_id"),
+        ("m2m_100", "es", "__fr__", "forced_bos_token_id"),
+        ("mbart50", "es_XX", "fr_XX", "forced_bos_token_id"),
+        ("mbart", "es_XX", "fr_XX", "decoder_start_token_id"),
     ],
 )
 def test_a_translation_model_is_told_both_languages(tmp_path, kind, source, target, setting):
-    model, tokenizer = translator(tmp_path / "model", kind)
+    folder = build(kind, tmp_path)["model"]
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.src_lang = source
     told = {setting: tokenizer.convert_tokens_to_ids(target)}
     expected = model.generate(**tokenizer("el gato.", return_tensors="pt"), **told)[0].tolist()
@@ -143,15 +118,14 @@ def test_a_translation_model_is_told_both_languages(tmp_path, kind, source, targ
 
     def outcome(language):
         row = {"id": "cat", "source_text": "el gato.", "source_lang": "es", "target_lang": language}
-        return check(
-            tmp_path, "--no-probes", model="model", merged="merged", clips=write_rows(tmp_path / "t.jsonl", [row])
-        )
+        clips = write_rows(tmp_path / "t.jsonl", [row])
+        return check_here(tmp_path, model="model", merged="merged", clips=clips, pipelines="merged,manual")
 
     done = outcome("fr")
-    assert done.status == 0, done.output
-    case = done.suite.golden.cases["cat"]
+    assert done.result.verdict == "pass", (done.result.error, done.findings)
+    case = done.result.golden.cases["cat"]
     assert case.prompt + case.tokens == expected
-    assert "knows no language 'tlh'" in outcome("tlh").output
+    assert "knows no language 'tlh'" in outcome("tlh").result.error
 
 
 def test_marian_with_separate_vocabularies(tmp_path):

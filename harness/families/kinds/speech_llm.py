@@ -161,7 +161,8 @@ class TranscriptionRequests(SpeechLlmFamily):
 
     def request(self, clips: list[Array]) -> Any:
         told = self._told_language() | ({} if (prompt := self.turn("prompt")) is None else {"prompt": prompt})
-        return self.processor.apply_transcription_request(clips, **told, return_tensors="pt")
+        options = {"return_tensors": "pt", "text_kwargs": {"padding": True, "padding_side": "left"}}
+        return self.processor.apply_transcription_request(clips, **told, processor_kwargs=options)
 
 
 class SpeechLlmSplit(SpeechLlmFamily, Split):

@@ -15,6 +15,7 @@ from harness.families.kinds.encoder_decoder import EncoderDecoderFamily, Encoder
 from harness.families.kinds.generative import first_of
 from harness.families.kinds.languages import model_code
 from harness.graphs.torch_graph import Example
+from harness.trace import Probe, Signal
 
 _LANGUAGE_CODE = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}")
 
@@ -59,6 +60,13 @@ class TextFamily(EncoderDecoderFamily):
             self.tokenizer.src_lang = model_code(source, self.language_ids) if source else saved
         return self.tokenizer(list(map(self._with_target_code, texts)), padding=True, return_tensors="np")
 
+    def probes(self, usual: list[Probe]) -> list[Probe]:
+        """A tokenizer that adds no end token makes nothing of an empty text, and no model takes that."""
+        if self.features([""])["input_ids"].size:
+            return usual
+        word = {"description": "one word", "passes": [[Signal(kind="speech", length=1)]]}
+        return [probe if probe.passes[0][0].length else probe.model_copy(update=word) for probe in usual]
+
     def vocabularies(self) -> dict[str, dict[int, str]]:
         tables = super().vocabularies()
         if not getattr(self.tokenizer, "separate_vocabs", False):
@@ -68,7 +76,7 @@ class TextFamily(EncoderDecoderFamily):
     def features(self, sources: Sequence[Source]) -> Tensors:
         prefix = self.turn("prompt") or ""
         batch = self.encode([f"{prefix}{text}" for text in sources])
-        encoder = self.config.get_text_config(encoder=True)
+        encoder = getattr(self.config, "encoder", self.config).get_text_config(encoder=True)
         positions = first_of(encoder, "max_encoder_position_embeddings", "max_position_embeddings")
         if positions and (length := batch["input_ids"].shape[1]) > positions:
             raise TooLongError(f"the text has {length} tokens and the model takes {positions}: shorten it")
