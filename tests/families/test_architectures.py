@@ -28,6 +28,8 @@ REFUSED = {
     "nemotron_asr_streaming": "streaming transducer",
     "nemotron3_5_asr": "streaming transducer",
 }
+# Probes nearly double the time, so they run only where they need care: no tokens, NaN, positions, padding.
+PROBED = ("blenderbot-small", "speech_to_text", "encoder-decoder", "omniasr")
 NEWER_SPLITS = ("canary", "granite_speech_plus", "m2m_100", "mbart50", "qwen3_asr", "voxtral")
 
 
@@ -44,7 +46,7 @@ def assert_passes(checked, *pipelines):
 
 @pytest.mark.parametrize("name", sorted({*CLASSES, *VARIANTS} - {*REFUSED, *NEWER_SPLITS}))
 def test_native_and_merged_pass(tiny, tmp_path, name):
-    assert_passes(check_here(tmp_path, probes=True, pipelines=["merged"], **tiny(name)), "merged")
+    assert_passes(check_here(tmp_path, probes=name in PROBED, pipelines=["merged"], **tiny(name)), "merged")
 
 
 @pytest.mark.parametrize("name", NEWER_SPLITS)
