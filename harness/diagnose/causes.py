@@ -145,7 +145,8 @@ def _changes(module: torch.nn.Module) -> Iterator[tuple[str, Callable[..., torch
     for name, weight in weights.items():
         yield f"Its {name} is zeroed or left out.", with_(name, torch.zeros_like(weight))
         if weight.ndim == 2:
-            yield f"Its {name} is transposed.", with_(name, weight.T.reshape(weight.shape).contiguous())
+            for turned in (weight.T.reshape(weight.shape), weight.reshape(weight.shape[::-1]).T):
+                yield f"Its {name} is transposed.", with_(name, turned.contiguous())
     for name in ("eps", "variance_epsilon"):
         if (own := getattr(module, name, None)) is not None:
             # Far below the variance, one epsilon cannot be told from another.
