@@ -160,6 +160,10 @@ def accept(arguments: argparse.Namespace) -> int:
 
 
 def compare(arguments: argparse.Namespace) -> int:
+    if arguments.report and arguments.report.is_file():
+        raise CannotCheckError(f"--report: {arguments.report} is a file. Give a folder.")
+    if arguments.config and not Path(arguments.config).is_file():
+        raise CannotCheckError(f"--config: {arguments.config} is not a file.")
     comparison = compare_releases(read_results(arguments.old), read_results(arguments.new), arguments.max_wer_increase)
     if arguments.no_audio:
         comparison.set_previews({(suite.name, clip.id): None for suite in comparison.suites for clip in suite.changed})

@@ -31,7 +31,9 @@ def read_results(path: Path) -> Results:
     except OSError as error:
         raise CannotCheckError(f"{file}: {error.strerror}. Give the results.json of a finished run.") from None
     except (ValidationError, UnicodeError):
-        raise CannotCheckError(f"{file}: is not a results.json that this version reads.") from None
+        raise CannotCheckError(
+            f"{file}: is not a results.json that this version reads. Give that file, or its folder."
+        ) from None
     if not results.suites:
         raise CannotCheckError(f"{file}: is of a run that checked nothing: {results.error}")
     return results

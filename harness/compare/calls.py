@@ -10,11 +10,13 @@ from harness.decoding.search import Steps
 from harness.decoding.strategies import Decoding, Forced, detector
 from harness.errors import ShapeError
 from harness.families.kinds.family import Family
+from harness.graphs.protocol import graphs_run_by
+from harness.graphs.quantised import run_dequantised
 from harness.recording import LENGTHS, Call
 from harness.results import Choice, Divergence
 from harness.runtimes.offers import Caches, Session
-from harness.specs import Limits
-from harness.tolerances import FLOOR, RUN, cache_tolerance, miswired_step
+from harness.specs import Limits, Precision
+from harness.tolerances import BUDGETS, FLOOR, RUN, cache_tolerance, miswired_step
 from harness.trace import LanguageFlip, Trace, Window
 
 # An uncached pass rounds all positions on one scale, and so more coarsely than a cached step does.
@@ -43,7 +45,7 @@ def compare_call(
     enter_stage(steps.first, 0 if steps.has_decoder else None)
     compare_logits(window, logits, call, limits.is_reduced, family.decoding.heads)
     if limits.is_reduced and isinstance(session, Caches) and session.has_cache:
-        _compare_cache(window, session, call, logits)
+        _compare_cache(window, session, call, logits, limits.precision)
     return logits
 
 
@@ -68,10 +70,18 @@ def note_encoder_error(window: Window, session: Session, call: Call) -> None:
             window.stage_errors["encoder"] = max(error, window.stage_errors.get("encoder", 0.0))
 
 
-def _compare_cache(window: Window, session: Caches, call: Call, cached: Array) -> None:
+def _compare_cache(window: Window, session: Caches, call: Call, cached: Array, precision: Precision) -> None:
     """A wiring fault moves the cached steps further from the uncached pass than rounding does."""
     if (with_floats := session.with_float_cache()) is not session:
         session, cached = with_floats, with_floats.logits(call.prompt, call.path)
+    _hold_against_uncached(window, session, call, cached)
+    if session.rounds_activations and miswired_step(Trace(windows=[window]), BUDGETS[precision].cache_error):
+        # Where few nodes are quantised, shaking draws too little of their rounding anew. A fault shows without it too.
+        with graphs_run_by(run_dequantised):
+            _hold_against_uncached(window, session, call, session.logits(call.prompt, call.path))
+
+
+def _hold_against_uncached(window: Window, session: Caches, call: Call, cached: Array) -> None:
     uncached = _uncached(session, call, cached)
     window.cache_errors = step_errors(cached, uncached)
     noise = step_errors(_uncached(session.shaken(), call, cached), uncached)

@@ -150,25 +150,21 @@ def rank(weights: Mapping[str, Array], mean_kl: Callable[[], float], screened: C
 
     as_it_is, all_in_float = mean_kl(), kl_with(modules)
     suspects = sorted(sorted(modules), key=lambda module: -max(export.local_errors[module], default=0.0))[:_MEASURED]
-    alone = {module: kl_with(modules - {module}) - all_in_float for module in suspects}
-    worst = sorted(suspects, key=lambda module: -alone[module])[:_LISTED]
-    costly, kl, added = [], as_it_is, 0
-    for count, module in enumerate(worst, start=1):
-        kl, before = kl_with(worst[:count]), kl
-        nodes = [node for node in export.nodes if node.module == module]
+    # The output head is the widest product. Its error is small, and nothing after it can make up for that.
+    head = max(export.nodes, key=lambda node: node.weight.size * (node.product.original.op_type != "Gather")).module
+    alone = {module: kl_with(modules - {module}) for module in dict.fromkeys([*suspects, head])}
+    costly: list[CostlyNode] = []
+    kl, added = as_it_is, 0
+    for module in sorted(alone, key=lambda module: -alone[module])[:_LISTED]:
+        if (lower := kl_with({module, *(str(node.module) for node in costly)})) > (1 - _WORTH_LISTING) * kl and costly:
+            continue
+        kl, nodes = lower, [node for node in export.nodes if node.module == module]
         # Two branches of a graph share one weight.
         added += sum({(n.label, n.product.stored): n.weight.nbytes - n.product.stored_bytes for n in nodes}.values())
         places = dict.fromkeys((node.product.original.name, node.label) for node in nodes)
-        costly.append(
-            (
-                [CostlyNode(module=module, node=n, file=f, kl=kl, added_bytes=added) for n, f in places],
-                kl < (1 - _WORTH_LISTING) * before,
-            )
-        )
-    while len(costly) > 1 and not costly[-1][1]:
-        costly.pop()
+        costly += [CostlyNode(module=module, node=node, file=file, kl=kl, added_bytes=added) for node, file in places]
     return Diagnosis(
-        keep_in_float=[node for nodes, _ in costly for node in nodes],
+        keep_in_float=costly,
         kl=(as_it_is, all_in_float),
         quantises_more=export.quantises_more,
     )

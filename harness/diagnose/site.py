@@ -14,7 +14,7 @@ from harness.crashes import current_stage, enter_stage
 from harness.decoding.search import Steps
 from harness.diagnose.causes import WeightFinding, Weights, repeated_by, sample_of
 from harness.diagnose.pairing import THRESHOLD, Expected, Pair, Pairing, View, unlikeness
-from harness.diagnose.watching import CandidateWatch, Change, ModelWatch, graph_tensors, with_noise
+from harness.diagnose.watching import CandidateWatch, Change, ModelWatch, graph_tensors, weights_of, with_noise
 from harness.families.kinds.family import Family, Model, to_array
 from harness.graphs.protocol import cast
 from harness.graphs.stepwise import Stepwise
@@ -34,6 +34,7 @@ _LEAST_NOISE = 2
 _MOST_LOOKED_UP = 24
 _MOST_TRIED = 3
 _SAME_WEIGHTS = "It has the trained weights, and computes another function."
+_OTHER_FUNCTION = "It has no weights, and computes another function."
 
 
 class Trained:
@@ -239,7 +240,8 @@ class _Search:
             match, cause = repeated
             return _Fault(index, [index], match.found, pairing.pair_with(index, match.found, [match.view]), cause)
         if pair and pairing.is_sudden(index):
-            return _Fault(index, [index], pair.found, pair, _SAME_WEIGHTS if has_weights else None)
+            cause = _SAME_WEIGHTS if has_weights else None if weights_of(module) else _OTHER_FUNCTION
+            return _Fault(index, [index], pair.found, pair, cause)
         return None
 
     def _with(self, index: int, pair: Pair, values: Array) -> Change | None:
@@ -261,7 +263,7 @@ class _Search:
 
     def _changed_afterwards(self, fault: _Fault) -> _Fault | None:
         """A node that the model does not have may change a module's output, which then shows only in the next."""
-        if fault.cause not in (None, _SAME_WEIGHTS) or not fault.pair or fault.index is None:
+        if fault.cause not in (None, _SAME_WEIGHTS, _OTHER_FUNCTION) or not fault.pair or fault.index is None:
             return None
         pairing, tries = self._pairing, []
         for parent in sorted(pairing.expected[fault.index].parents, reverse=True):

@@ -3,16 +3,17 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
 from harness.arrays import Array, Tensors
-from harness.graphs.onnx_files import constants_of, reads, walk
-from harness.graphs.protocol import Show
+from harness.graphs.onnx_files import OrtGraph, constants_of, reads, walk
+from harness.graphs.protocol import Graph, Show
 from harness.graphs.stepwise import Stepwise, values_of
 
 _QUANTISE, _DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
@@ -120,7 +121,7 @@ class QuantisedGraph:
             return None
         scale = next((x for name in scales.input if (x := self._constant(name)) is not None), 1.0)
         zero = self._constant(node.input[3]) if len(node.input) > 3 else None
-        floats = (weight.astype(np.float32) - (0 if zero is None else zero)) * scale
+        floats = np.asarray((weight.astype(np.float32) - (0 if zero is None else zero)) * scale, np.float32)
         operator = node.op_type.removesuffix("Integer")
         return self._product(node, operator, [quantise.input[0], ""], rescale.output[0], node.input[1]), floats
 
@@ -226,3 +227,19 @@ def float_nodes(product: Product, weight: str) -> list[NodeProto]:
     # The quantised node had a bias fused into it.
     node.output[0] = f"{product.result}/without bias"
     return [node, helper.make_node("Add", [node.output[0], node.input.pop()], [product.result])]
+
+
+def run_dequantised(graph: Graph, label: str, feed: Tensors) -> Tensors:
+    """With the weights as they were rounded, and the activations not rounded at all."""
+    if not isinstance(graph, OrtGraph):
+        return graph.run(feed)
+    session, weights = _dequantised(graph)
+    return dict(zip(graph.output_names, session.run(graph.output_names, feed | weights), strict=True))
+
+
+@cache
+def _dequantised(graph: OrtGraph) -> tuple[Any, Tensors]:
+    quantised = QuantisedGraph(graph.path, graph.threads)
+    found = list(quantised.products())
+    model, weights = quantised.restored({one.result: weight for one, weight in found}, [one for one, _ in found])
+    return graph.session_for(model), weights

@@ -16,6 +16,7 @@ from harness.judge.text import ClientText, SameText, SimilarText
 from harness.judge.wer import Counts, Scorer
 from harness.results import NATIVE, CaseResult, Finding, PipelineResult, Stage
 from harness.specs import CandidateSpec, ClientSpec
+from harness.tolerances import budget_of
 from harness.trace import Diagnosis, Observations, Problem, Trace
 from harness.wording import names, side_by_side
 
@@ -155,7 +156,8 @@ class FindingsOf:
         findings.sort(key=lambda finding: (finding.tie, _STAGE_ORDER.index(finding.stage)))
         if (diagnosis := self._run.diagnosis) and (explained := self._explained_by(diagnosis, findings)):
             advice = self._faults[explained.case].advice if explained.case else ""
-            findings[findings.index(explained)] = with_diagnosis(explained, diagnosis, advice)
+            budget = budget_of(self._spec.limits).mean_kl if diagnosis.keep_in_float else 0.0
+            findings[findings.index(explained)] = with_diagnosis(explained, diagnosis, advice, budget)
         return findings
 
     def _explained_by(self, diagnosis: Diagnosis, findings: list[Finding]) -> Finding | None:

@@ -12,14 +12,17 @@ _NO_OPTIMISATION = (
 )
 
 
-def with_diagnosis(finding: Finding, diagnosis: Diagnosis, usual_advice: str) -> Finding:
+def with_diagnosis(finding: Finding, diagnosis: Diagnosis, usual_advice: str, budget: float) -> Finding:
     """What was measured takes the place of `usual_advice`, which only lists what to look at."""
     site = diagnosis.site
     lines = [*([_NO_OPTIMISATION] * diagnosis.needs_no_optimisation), *(_site_lines(site, finding) if site else ())]
-    lines += _ranking_lines(diagnosis)
+    lines += _ranking_lines(diagnosis, budget)
     headline, *rest = finding.message.split("\n")
-    if diagnosis.needs_no_optimisation or (site and site.cause and finding.code != "overflow"):
+    is_in_a_layer = site and site.module and not site.between and finding.code != "overflow"
+    if diagnosis.needs_no_optimisation or diagnosis.keep_in_float or is_in_a_layer:
         rest = [line for line in rest if line != usual_advice]
+    if is_in_a_layer and site and site.node and not finding.in_files:
+        rest.append("Look at what wrote or changed that node: the export, or a step after it.")
     message = "\n".join([headline, *lines, *rest])
     return finding.model_copy(update={"message": message, "site": site, "keep_in_float": diagnosis.keep_in_float})
 
@@ -48,7 +51,7 @@ def _site_lines(site: Site, finding: Finding) -> Iterator[str]:
         yield f"A second fault follows, in {site.second.module}{_where(site.second)}."
 
 
-def _ranking_lines(diagnosis: Diagnosis) -> Iterator[str]:
+def _ranking_lines(diagnosis: Diagnosis, budget: float) -> Iterator[str]:
     if not (diagnosis.kl and (nodes := diagnosis.keep_in_float)):
         return
     as_it_is, in_float = diagnosis.kl
@@ -57,8 +60,11 @@ def _ranking_lines(diagnosis: Diagnosis) -> Iterator[str]:
     for number, (module, node) in enumerate(modules.items()):
         megabytes = float(f"{node.added_bytes / 1e6:.2g}")
         yield f"  {'and ' * bool(number)}{module}: KL {node.kl:.2g}, for {megabytes:g} MB more"
+    if nodes[-1].kl > budget:
+        yield f"That is still over its budget ({budget:.2g}). Check again for the next ones, or quantise more finely."
+    yield "Quantise it again, and add these to any nodes that you exclude already:"
     # Graphs that are quantised one by one may use the same name for different nodes.
     for file in dict.fromkeys(node.file for node in nodes):
-        yield f"{file}: nodes_to_exclude={json.dumps([node.node for node in nodes if node.file == file])}"
+        yield f"  {file}: nodes_to_exclude={json.dumps([node.node for node in nodes if node.file == file])}"
     if diagnosis.quantises_more:
         yield 'It quantises other operators too. These figures are for op_types_to_quantize=["MatMul", "Gemm", "Conv"].'

@@ -22,7 +22,13 @@ _HERE = Path(__file__).parent
 
 def _title(comparison: Comparison) -> str:
     rose = any(row.new.errors > row.old.errors for suite in comparison.suites for row in suite.wer)
-    return "Within the limit" if comparison.verdict == "pass" and rose else _TITLES[comparison.verdict]
+    title = "Within the limit" if comparison.verdict == "pass" and rose else _TITLES[comparison.verdict]
+    return f"{title}, but it fails its own check" if _is_unfit(comparison) else title
+
+
+def _is_unfit(comparison: Comparison) -> bool:
+    """An equal WER must not read as leave to ship a release that the gate has failed."""
+    return comparison.verdict == "pass" and comparison.new.verdict == "fail"
 
 
 def _cause(comparison: Comparison) -> str:
@@ -40,7 +46,8 @@ def _cause(comparison: Comparison) -> str:
         return comparison.errors[0].partition("\n")[0]
     clips = sum(max((row.clips for row in suite.wer), default=0) for suite in comparison.suites)
     how = f"rose by no more than {limit} in any" if comparison.allowed else "rose in no"
-    return f"On the {count(clips, 'clip')} compared, WER {how} pipeline or language."
+    pipelines = ", ".join(dict.fromkeys(row.pipeline for _, row in rows))
+    return f"On the {count(clips, 'clip')} compared, WER {how} pipeline or language. Compared: {pipelines}."
 
 
 def _cells(row: WerChange) -> list[str]:
@@ -107,6 +114,7 @@ def render_comparison(comparison: Comparison, old_name: str, new_name: str) -> s
         comparison=comparison,
         sides=[("Old", old_name, comparison.old), ("New", new_name, comparison.new)],
         title=_title(comparison),
+        tone="error" if _is_unfit(comparison) else comparison.verdict,
         cause=_cause(comparison),
         columns=_COLUMNS,
         rows=_rows,

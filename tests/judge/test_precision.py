@@ -1,9 +1,12 @@
 """Reduced precision is declared, stays within a budget, and hides no wiring fault."""
 
+import onnx
 import pytest
 import torch
+from onnxruntime.quantization import quantize_dynamic
 from transformers import WhisperForConditionalGeneration
 
+from benchmarks.faults.edits import shift_cached_positions
 from devkit.projects import MODELS
 from tests.artefacts.optimum import optimum_whisper
 from tests.artefacts.quantised import add_variant
@@ -73,3 +76,16 @@ def test_a_checkpoint_saved_in_half_precision(tmp_path):
     outcome = gate(tmp_path, WHISPER, ["en_2"], extra)
     assert verdicts(outcome) == {"fp16": "pass", "bf16": "pass", "undeclared": "weights"}
     assert 'precision = "bf16"' in message(outcome, "undeclared")
+
+
+def test_a_decoder_with_only_its_head_quantised_is_not_taken_for_miswired(tmp_path, exported):
+    export, extra = exported("granite-mini") / "onnx", {}
+    head = [node.name for node in onnx.load(export / "decoder.onnx").graph.node if node.op_type == "MatMul"][-1]
+    for name in ("right", "late"):
+        decoder = copy_of(export, tmp_path / name, "encoder", "embed_tokens", "decoder") / "decoder.onnx"
+        if name == "late":
+            shift_cached_positions(decoder)
+        quantize_dynamic(decoder, decoder, nodes_to_quantize=[head])
+        extra[name] = {"onnx": name, "precision": "int8"}
+    outcome = gate(tmp_path, MODELS / "granite-mini", ["en_2"], extra)
+    assert verdicts(outcome) == {"right": "pass", "late": "step"}, outcome.output
