@@ -12,6 +12,7 @@ import onnx
 from onnx import NodeProto, TensorProto, helper
 
 from harness.arrays import Array, Tensors
+from harness.errors import CannotCheckError, describe, require_resources
 from harness.graphs.onnx_files import OrtGraph, constants_of, reads, walk
 from harness.graphs.protocol import Graph, Show
 from harness.graphs.stepwise import Stepwise, values_of
@@ -233,7 +234,13 @@ def run_dequantised(graph: Graph, label: str, feed: Tensors) -> Tensors:
     """With the weights as they were rounded, and the activations not rounded at all."""
     if not isinstance(graph, OrtGraph):
         return graph.run(feed)
-    session, weights = _dequantised(graph)
+    try:
+        session, weights = _dequantised(graph)
+    except Exception as error:
+        require_resources(error)
+        raise CannotCheckError(
+            f"{label}: its cache cannot be checked without its rounding: {describe(error)}"
+        ) from None
     return dict(zip(graph.output_names, session.run(graph.output_names, feed | weights), strict=True))
 
 
