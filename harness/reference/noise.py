@@ -14,6 +14,8 @@ from harness.recording import Call
 from harness.tolerances import NOISE_SEEDS
 
 _SILENT = 1e-3
+_UNEVEN = 2
+_MOST_DRAWS = 10
 # About what a sum of a thousand fp32 products loses.
 _SUM_ROUNDING = 1e-6
 _LANES = 8
@@ -76,6 +78,9 @@ def measure_noise(family: Family, model: Model, call: Call, is_silent: bool) -> 
         return moved(call.features, [table], lambda _, _ids, embeds: embeds.new_tensor(jitter(to_array(embeds), seed)))
 
     draws = [jittered(seed) for seed in NOISE_SEEDS]
+    if max(draws) > _UNEVEN * min(draws):
+        # A few frames magnify some draws far more than others, and three then say little of the largest.
+        draws += [jittered(seed) for seed in range(len(draws), _MOST_DRAWS)]
     with plain_sums(model) as has_such_norms:
         if has_such_norms:
             draws.append(_PLAIN_SUM_WEIGHT * moved(call.features))
