@@ -21,11 +21,12 @@ from harness.trace import Diagnosis
 
 # Of the modules whose own outputs are furthest off, so many get a run of their own.
 _MEASURED = 10
-_LISTED = 5
+_LISTED = 7
+_LARGE = 0.1
 # Two-bit weights are still closer than this to their originals, and other weights are at 1.
 _RESEMBLES = 0.7
 _OTHER_SCALE = 0.1
-_WORTH_LISTING = 0.05
+_WORTH_LISTING = 0.03
 
 
 @dataclass(frozen=True)
@@ -155,7 +156,10 @@ def rank(weights: Mapping[str, Array], mean_kl: Callable[[], float], screened: C
     alone = {module: kl_with(modules - {module}) for module in dict.fromkeys([*suspects, head])}
     costly: list[CostlyNode] = []
     kl, added = as_it_is, 0
-    for module in sorted(alone, key=lambda module: -alone[module])[:_LISTED]:
+    worst, *others = sorted(alone, key=lambda module: -alone[module])[:_LISTED]
+    sizes = {node.module: node.weight.size for node in export.nodes}
+    # A large one comes last, so that there are figures without it too.
+    for module in (worst, *sorted(others, key=lambda module: sizes[module] > _LARGE * sum(sizes.values()))):
         if (lower := kl_with({module, *(str(node.module) for node in costly)})) > (1 - _WORTH_LISTING) * kl and costly:
             continue
         kl, nodes = lower, [node for node in export.nodes if node.module == module]

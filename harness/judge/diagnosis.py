@@ -58,7 +58,7 @@ def _ranking_lines(diagnosis: Diagnosis, budget: float) -> Iterator[str]:
     yield f"On its worst clips, mean KL is {as_it_is:.2g}, and {in_float:.2g} with all weights in float. Kept in float:"
     modules = {node.module: node for node in nodes}
     for number, (module, node) in enumerate(modules.items()):
-        megabytes = float(f"{node.added_bytes / 1e6:.2g}")
+        megabytes = float(f"{node.added_bytes / 1e6:.3g}")
         yield f"  {'and ' * bool(number)}{module}: KL {node.kl:.2g}, for {megabytes:g} MB more"
     if nodes[-1].kl > budget:
         yield f"That is still over its budget ({budget:.2g}). Check again for the next ones, or quantise more finely."
