@@ -24,7 +24,7 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[granite,voxtral,parakeet,cluster,faster-whisper,onnx-asr,sherpa-onnx,openvino-genai,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[granite,voxtral,cluster,faster-whisper,onnx-asr,sherpa-onnx,openvino-genai,dev]'
 	touch $@
 
 # The report is tested in a real browser: the system's, else Debian's, else Playwright's own.

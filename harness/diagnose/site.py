@@ -240,8 +240,8 @@ class _Search:
             match, cause = repeated
             return _Fault(index, [index], match.found, pairing.pair_with(index, match.found, [match.view]), cause)
         if pair and pairing.is_sudden(index):
-            cause = _SAME_WEIGHTS if has_weights else None if weights_of(module) else _OTHER_FUNCTION
-            return _Fault(index, [index], pair.found, pair, cause)
+            said = _SAME_WEIGHTS if has_weights else None if weights_of(module) else _OTHER_FUNCTION
+            return _Fault(index, [index], pair.found, pair, said)
         return None
 
     def _with(self, index: int, pair: Pair, values: Array) -> Change | None:
