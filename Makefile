@@ -24,7 +24,9 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[granite,voxtral,cluster,faster-whisper,onnx-asr,sherpa-onnx,openvino-genai,dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[granite,voxtral,cluster,faster-whisper,onnx-asr,sherpa-onnx,openvino-genai,dev]'
+	@# On all cores, where pip would use one. Some packages hold files that are not for this Python.
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	touch $@
 
 # The report is tested in a real browser: the system's, else Debian's, else Playwright's own.
