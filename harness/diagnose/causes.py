@@ -47,6 +47,17 @@ def layouts(stored: Array, shape: tuple[int, ...]) -> Iterator[Array]:
             yield from (one.reshape(shape) for one in (part, part.T)[: part.ndim] if one.shape == wanted)
 
 
+def with_norm_folded(trained: Array, stored: Array) -> Array | None:
+    """A convolution's weight with a scale for each channel, if that accounts for `stored` and one scale does not."""
+    if trained.ndim < 3:
+        return None
+    rows, others = (x.reshape(len(x), -1).astype(np.float64) for x in (trained, stored))
+    folded = rows * ((rows * others).sum(axis=1) / np.maximum(np.square(rows).sum(axis=1), 1e-30))[:, None]
+    with_one_scale = unlikeness(others.ravel(), rows.ravel())
+    is_folded = with_one_scale > max(2 * distances(folded.ravel(), others.ravel()), 1e-3) and others.any()
+    return folded.reshape(trained.shape) if is_folded else None
+
+
 @dataclass(frozen=True)
 class WeightFinding:
     found: int | None
@@ -80,13 +91,16 @@ class Weights:
                     continue
                 for values in layouts(weight.load(), trained.shape):
                     own = sample_of(values)
-                    score = float(unlikeness(own, sample)) + 1e-3 * min(float(distances(own, sample)), 1)
+                    # The gains of all norms are near 1, and alike until that is taken off.
+                    score = float(unlikeness(own - own.mean(), sample - sample.mean())) + 1e-3 * min(
+                        float(distances(own, sample)), 1
+                    )
                     is_its_own = place == at and part == "weight" and weight.size == trained.size
                     score = min(score, _RESEMBLES - (1.01 - score) / 100) if is_its_own else score
                     if score < best[0]:
                         best = score, place, values
         score, place, values = best
-        if score > _RESEMBLES:
+        if score > _RESEMBLES or with_norm_folded(trained, values) is not None:
             return WeightFinding(None)
         change = self._change(values.astype(np.float32), trained, self._base.get(f"{name}.{part}"))
         return WeightFinding(place, change and f"Its {part} {change}.")

@@ -11,7 +11,7 @@ import numpy as np
 
 from harness.arrays import Array, Tensors
 from harness.crashes import current_stage
-from harness.diagnose.causes import layouts, sample_of
+from harness.diagnose.causes import layouts, sample_of, with_norm_folded
 from harness.diagnose.pairing import unlikeness
 from harness.graphs.onnx_files import OrtGraph
 from harness.graphs.protocol import Graph, Operation, graphs_run_by
@@ -49,7 +49,8 @@ def _float_weight(dequantised: Array, weights: Mapping[str, Array]) -> tuple[str
         own = sample_of(best[2])
         scale = float(own @ sample / (own @ own))
         values = best[2] * scale if abs(scale - 1) > _OTHER_SCALE else best[2]
-        return best[1], np.ascontiguousarray(values, dequantised.dtype)
+        folded = with_norm_folded(best[2], dequantised)
+        return best[1], np.ascontiguousarray(values if folded is None else folded, dequantised.dtype)
     return None
 
 
@@ -150,6 +151,9 @@ def rank(weights: Mapping[str, Array], mean_kl: Callable[[], float], screened: C
             return mean_kl()
 
     as_it_is, all_in_float = mean_kl(), kl_with(modules)
+    if not all_in_float < as_it_is:
+        # Either rounding is not the cause, or these are not the weights that it was made from.
+        return Diagnosis()
     suspects = sorted(sorted(modules), key=lambda module: -max(export.local_errors[module], default=0.0))[:_MEASURED]
     # The output head is the widest product. Its error is small, and nothing after it can make up for that.
     head = max(export.nodes, key=lambda node: node.weight.size * (node.product.original.op_type != "Gather")).module
@@ -160,7 +164,7 @@ def rank(weights: Mapping[str, Array], mean_kl: Callable[[], float], screened: C
     sizes = {node.module: node.weight.size for node in export.nodes}
     # A large one comes last, so that there are figures without it too.
     for module in (worst, *sorted(others, key=lambda module: sizes[module] > _LARGE * sum(sizes.values()))):
-        if (lower := kl_with({module, *(str(node.module) for node in costly)})) > (1 - _WORTH_LISTING) * kl and costly:
+        if (lower := kl_with({module, *(str(node.module) for node in costly)})) > (1 - _WORTH_LISTING) * kl:
             continue
         kl, nodes = lower, [node for node in export.nodes if node.module == module]
         # Two branches of a graph share one weight.

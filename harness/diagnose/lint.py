@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 from harness.arrays import Array, fingerprint, rounded_to
+from harness.diagnose.stage import STRAY_WEIGHTS
 from harness.graphs.discovery import role_of
 from harness.graphs.onnx_files import load_structure, walk
 from harness.graphs.protocol import PAST, is_cross
@@ -72,7 +73,7 @@ def _facts(file: GraphFile, weights: Fingerprints | None, precision_declared: bo
     # The scales of quantised weights are in no checkpoint, and mean nothing.
     if weights and strays and not held:
         advice = ". If an adapter is merged into them, give it as `adapter`" if weights.base is None else ""
-        yield f"has weights that match none in the checkpoint: {names([stray.label for stray in strays])}{advice}"
+        yield f"{STRAY_WEIGHTS}: {names([stray.label for stray in strays])}{advice}"
 
 
 def _reduced_precision(nodes: list[onnx.NodeProto], tensors: list[onnx.TensorProto]) -> str:

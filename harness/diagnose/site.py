@@ -73,7 +73,7 @@ def _site(pairing: Pairing, fault: _Fault) -> Site:
         site.module = expected[fault.index].module
     if fault.index is None or not expected[fault.index].is_output:
         end = fault.suspects[-1]
-        last = pairing.last_agreeing(fault.suspects[0] if end not in pairing.partners else end)
+        last = pairing.last_agreeing(fault.suspects[0] if fault.index is None else end)
         following = (one.module for one in expected[end:] if one.is_output and end in pairing.partners)
         site.between = None if last is None else expected[last].module, next(following, None)
     partners = pairing.partners | ({fault.index: fault.pair} if fault.index is not None and fault.pair else {})
@@ -94,7 +94,7 @@ def _by_values(pairing: Pairing, suspects: list[int]) -> _Fault:
     inside = all(f"{pairing.expected[index].module}.".startswith(f"{module}.") for index in suspects)
     if pair and inside and module and pairing.is_sudden(end):
         return _Fault(end, suspects, pair.found, pair)
-    return _Fault(None, suspects, pair and pair.found)
+    return _Fault(None, suspects)
 
 
 class _Search:
@@ -289,7 +289,8 @@ class _Search:
 
     def _second(self, fault: _Fault) -> Place | None:
         """With the first fault put into the reference too, all the rest should agree."""
-        if fault.index is None or not (pair := fault.pair) or not np.isfinite(pair.error):
+        # Without a cause, the tensor may be that of several modules folded into one.
+        if fault.index is None or not (fault.cause and (pair := fault.pair)) or not np.isfinite(pair.error):
             return None
         first = self._pairing
         if not first.expected[fault.index].is_output or self._step > 1:

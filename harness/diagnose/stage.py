@@ -26,6 +26,7 @@ _USUAL_CAUSES: dict[Stage, str] = {
     "prefill": "The encoder is not the cause: look at the weights, masks, output scale and bias of {first}.",
     "step": "Only later steps differ: look at position ids and the cache wiring of {later}.",
 }
+STRAY_WEIGHTS = "has weights that match none in the checkpoint"
 KEEPS_STATE = "The same input gave other numbers when run again: look for state that is not cleared between inputs."
 # As a share of the tensor's largest value. Rounding stays well below these two.
 _FEATURES_DIFFER = 1e-3

@@ -1,9 +1,11 @@
 """Runs an ONNX graph one node at a time, on ONNX Runtime's own kernels. Every tensor has the type that it declares."""
 
+import copy
 import math
 from collections import ChainMap
 from collections.abc import Hashable
 from functools import partial
+from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +16,15 @@ import onnxruntime as ort
 from onnx import NodeProto, TensorProto, helper
 
 from harness.arrays import Array, Tensors
-from harness.graphs.onnx_files import branches, constants_of, load_structure, open_session, reads, stored_bytes
+from harness.graphs.onnx_files import branches, constants_of, load_structure, open_session, reads, stored_bytes, walk
 from harness.graphs.protocol import Operation, Show, Weight
 from harness.specs import CPU
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 _READ_ONLY_THE_SHAPE = ("Shape", "Size")
 _FP16_LIMIT = float(np.finfo(np.float16).max)
-# No activation is this large: it is a mask, or a bound that stands for infinity.
-_STANDS_FOR_INFINITY = 1e8
+_BEYOND_REACH = 1e8
+_LARGEST_FLOATS = 1e30
 
 Scope = ChainMap[str, Any]
 """By name: an array, a list of arrays, or a TensorProto that is not loaded yet."""
@@ -44,10 +46,9 @@ def _inline(tensor: TensorProto, name: str, folder: Path) -> TensorProto:
     if tensor.data_location == TensorProto.EXTERNAL:
         data = stored_bytes(tensor, folder).tobytes()
         return TensorProto(name=name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
-    copy = TensorProto()
-    copy.CopyFrom(tensor)
-    copy.name = name
-    return copy
+    renamed = copy.copy(tensor)
+    renamed.name = name
+    return renamed
 
 
 def _declared(name: str, value: Array | list[Array]) -> onnx.ValueInfoProto:
@@ -61,10 +62,33 @@ def _is_half(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == np.float16
 
 
+def _tidy(graph: onnx.GraphProto, taken: set[str]) -> None:
+    """Sorts its nodes, as ONNX Runtime would, and renames the tensors whose names another branch has used."""
+    own = {name for node in graph.node for name in node.output if name} | {one.name for one in graph.initializer}
+    renamed = {name: f"{name}#{len(taken)}" for name in own & taken}
+    taken |= own | set(renamed.values())
+    for part in walk(graph) if renamed else ():
+        for node in part.node:
+            for ends in (node.input, node.output):
+                ends[:] = [renamed.get(name, name) for name in ends]
+        for value in (*part.initializer, *part.value_info, *part.output):
+            value.name = renamed.get(value.name, value.name)
+    makers = {name: place for place, node in enumerate(graph.node) for name in node.output}
+    needs = {place: [makers[name] for name in reads(node) if name in makers] for place, node in enumerate(graph.node)}
+    if any(need > place for place, some in needs.items() for need in some):
+        nodes = [copy.copy(graph.node[place]) for place in TopologicalSorter(needs).static_order()]
+        del graph.node[:]
+        graph.node.extend(nodes)
+    for node in graph.node:
+        for branch in branches(node):
+            _tidy(branch, taken)
+
+
 class Stepwise:
     def __init__(self, file: Path, threads: int) -> None:
         model = load_structure(file)
         self.model = onnx.inliner.inline_local_functions(model) if model.functions else model
+        _tidy(self.model.graph, set())
         self._folder, self._threads = file.parent, threads
         self._sessions: dict[Hashable, Any] = {}
 
@@ -160,7 +184,11 @@ class Stepwise:
         exact = {node.output[0]: wide[node.input[0]]} if is_cast else self.compute(node, inputs | wide)
         lost = np.concatenate([exact[name][where] for name, where in infinite.items()], dtype=np.float64)
         # What is infinite in fp32 too, such as the logarithm of zero, has not overflowed.
-        lost = lost[np.abs(lost) < (_STANDS_FOR_INFINITY if is_cast else np.inf)]
+        lost = lost[np.isfinite(lost)]
+        if is_cast:
+            # A mask, or a constant bound that stands for infinity.
+            is_constant = isinstance(inputs[node.input[0]], TensorProto)
+            lost = lost[(lost > -_BEYOND_REACH) & (lost < (_BEYOND_REACH if is_constant else _LARGEST_FLOATS))]
         if any(_is_half(x) and (x == -_FP16_LIMIT).any() for x in values.values()):
             # A mask was added to a score, and masks it no less as minus infinity.
             lost = lost[lost > 0]

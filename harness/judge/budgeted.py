@@ -128,7 +128,8 @@ class Budgeted(LogitsCriterion):
             overflow.stage or self.spec.first_stage,
             "a tensor overflows fp16",
             [f"node {overflow.node} of {overflow.file} reaches {overflow.value:.3g}, and fp16 ends at 65,504"],
-            advice="A CPU hides this by computing in fp32. Keep that node in fp32 (`node_block_list`), or use bf16.",
+            advice="A CPU hides this by computing in fp32. Keep the nodes that make and read that tensor in fp32 "
+            "(`node_block_list`), or use bf16.",
             is_numeric=True,
         )
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 
+from harness.diagnose.stage import STRAY_WEIGHTS
 from harness.results import Finding, Place, Site
 from harness.trace import Diagnosis
 
@@ -21,6 +22,9 @@ def with_diagnosis(finding: Finding, diagnosis: Diagnosis, usual_advice: str, bu
     is_in_a_layer = site and site.module and not site.between and finding.code != "overflow"
     if diagnosis.needs_no_optimisation or diagnosis.keep_in_float or is_in_a_layer:
         rest = [line for line in rest if line != usual_advice]
+    if site and site.cause:
+        # The lint's leads about stray weights guess at what has now been measured.
+        rest = [line for line in rest if STRAY_WEIGHTS not in line]
     if is_in_a_layer and site and site.node and not finding.in_files:
         rest.append("Look at what wrote or changed that node: the export, or a step after it.")
     message = "\n".join([headline, *lines, *rest])
@@ -38,7 +42,7 @@ def _site_lines(site: Site, finding: Finding) -> Iterator[str]:
         yield f"It is in {site.module}." if site.module else f"It lies {stretch}."
         return
     if not site.module:
-        yield f"The fault lies {stretch}{_where(site)}. No tensor between the two could be paired."
+        yield f"The fault lies {stretch}. No tensor between the two could be paired."
     elif finding.stage == "graph":
         yield f"The first tensor that differs is {site.module}{_where(site)}."
     elif site.between:
