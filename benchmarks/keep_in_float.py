@@ -42,6 +42,18 @@ def quantised_bytes(folder: Path) -> int:
     return sum(len(tensor.raw_data) for tensor in tensors if tensor.data_type == onnx.TensorProto.INT8)
 
 
+def within(advice: list[CostlyNode], weights: float) -> list[CostlyNode]:
+    """In their order, each module that still fits."""
+    kept, listed = [], 0
+    for module, added in {node.module: node.added_bytes for node in advice}.items():
+        # A weight in float takes three bytes more.
+        size, listed = (added - listed) / 3, added
+        if size <= weights:
+            weights -= size
+            kept += [node for node in advice if node.module == module]
+    return kept
+
+
 def follow_advice(model: str, manifest: Path, most: int, folder: Path) -> None:
     task, graphs = MODELS[model]
     export, rows = optimum_export(model, task), read_rows(write_sample(manifest, SEEN + most, folder / "all.jsonl"))
@@ -56,8 +68,7 @@ def follow_advice(model: str, manifest: Path, most: int, folder: Path) -> None:
     check(rows[:SEEN], 1e-4, plain=(plain := quantised(export, graphs, folder / "plain", [])))
     advice = next(finding.keep_in_float for finding in results_in(folder).findings if finding.keep_in_float)
     total = quantised_bytes(plain)
-    # A weight in float takes three bytes more.
-    kept = [node for node in advice if node.added_bytes / 3 <= MOST_IN_FLOAT * total]
+    kept = within(advice, MOST_IN_FLOAT * total)
     check(rows[SEEN:], 100, plain=plain, advised=(advised := quantised(export, graphs, folder / "advised", kept)))
     before, after = (
         results_in(folder).suites["suite"].pipelines[name].measures["mean KL"] for name in ("plain", "advised")

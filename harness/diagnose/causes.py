@@ -78,7 +78,9 @@ class Weights:
         weights = {part: to_array(weight) for part, weight in weights_of(module).items()}
         # Exporters leave out a bias of zeros and a gain of ones.
         needed = {part: x for part, x in weights.items() if x.any() and not (x == 1).all()}
-        return [self._find(name, part, trained, at) for part, trained in needed.items()]
+        found = {part: self._find(name, part, trained, at) for part, trained in needed.items()}
+        # If its weight is not there, a bias that looks like its own is another module's.
+        return [found["weight"]] if "weight" in found and found["weight"].found is None else list(found.values())
 
     def _find(self, name: str, part: str, trained: Array, at: int | None) -> WeightFinding:
         sample, best = sample_of(trained), (np.inf, -1, trained)
