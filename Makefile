@@ -5,7 +5,7 @@ QUICK := tests/clips/test_manifests.py tests/decoding/test_decoding.py tests/jud
   tests/test_released_formats.py tests/runtimes/test_external.py::test_a_command_for_a_text_model \
   tests/reference/test_adapters.py::test_our_merge_unties_what_pefts_would_spoil
 
-.PHONY: gate quick test lint browser
+.PHONY: gate quick test slow lint browser
 
 gate: .venv/installed
 	$(BIN)/pytest -m equivalence
@@ -14,7 +14,10 @@ quick: .venv/installed
 	$(BIN)/pytest -q $(QUICK)
 
 test: .venv/installed browser
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 20
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 20 -m 'not slow and not equivalence'
+
+slow: .venv/installed
+	$(BIN)/pytest -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +35,9 @@ class Outcome:
 def equiv(folder, *arguments, diagnosis=False):
     """Runs the command in that folder. Most tests plant faults to see the verdict, and need no diagnosis."""
     arguments += ("--no-diagnosis",) * (arguments[:1] == ("check",) and not diagnosis)
+    if "PYTEST_XDIST_WORKER" in os.environ and arguments[:1] in (("check",), ("export",)):
+        # The other cores are busy, and a second worker would only load each model again.
+        arguments = (arguments[0], "--workers=1", *arguments[1:])
     output = io.StringIO()
     with contextlib.chdir(folder), contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
         status = main([str(argument) for argument in arguments])

@@ -20,6 +20,8 @@ def with_diagnosis(finding: Finding, diagnosis: Diagnosis, usual_advice: str, bu
     lines += _ranking_lines(diagnosis, budget)
     headline, *rest = finding.message.split("\n")
     is_in_a_layer = site and site.module and not site.between and finding.code != "overflow"
+    # In a cached step, a module with the right weights may have been given the wrong positions.
+    is_in_a_layer = is_in_a_layer and finding.stage != "step"
     if diagnosis.needs_no_optimisation or diagnosis.keep_in_float or is_in_a_layer:
         rest = [line for line in rest if line != usual_advice]
     if site and site.cause:

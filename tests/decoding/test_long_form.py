@@ -65,6 +65,7 @@ def swap_attentions(model):
     )
 
 
+@pytest.mark.slow
 def test_every_setting_at_once(tmp_path):
     clips = write_long_clip(tmp_path, *SUBTITLES.cases)
     write_suite(tmp_path, model=WHISPER, clips=clips, generate=EVERYTHING)

@@ -28,6 +28,7 @@ def declared(folder, variant, precision):
     return {"onnx": folder, "variant": variant, "precision": precision}
 
 
+@pytest.mark.slow
 def test_variants_of_one_folder(tmp_path, variants):
     right = {"fp16": "fp16", "int8": "int8", "level4": "int8", "q4": "int4"}
     wrong = {"coarse": "int4", "quantized": "int8"}
@@ -40,6 +41,7 @@ def test_variants_of_one_folder(tmp_path, variants):
         assert f"over the budget for {precision}" in message(outcome, variant)
 
 
+@pytest.mark.slow
 def test_a_cached_position_off_by_one_fails_under_every_precision(tmp_path, variants):
     folder = copy_of(variants, tmp_path / "late")
     graphs = {"fp32": REDUCED, "int8": ["int8"], "level4": ["int8"], "q4": ["int4"]}

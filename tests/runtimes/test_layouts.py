@@ -120,6 +120,7 @@ def test_a_hub_id_with_graphs_in_a_subfolder_and_external_data(tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(("beams", "probes"), [(1, True), (4, False)])
+@pytest.mark.slow
 def test_optimum_t5(tmp_path, beams, probes):
     extra = folders(optimum=optimum_export("google-t5/t5-small", "text2text-generation-with-past"))
     settings = {"prompt": "translate English to German: ", "generate": {"num_beams": beams, "max_new_tokens": 10}}
@@ -127,12 +128,14 @@ def test_optimum_t5(tmp_path, beams, probes):
     assert outcome.status == 0, outcome.output
 
 
+@pytest.mark.slow
 def test_optimum_wav2vec2(tmp_path):
     model = "facebook/wav2vec2-base-960h"
     outcome = gate(tmp_path, model, ["en_6"], folders(optimum=optimum_export(model, "automatic-speech-recognition")))
     assert outcome.status == 0, outcome.output
 
 
+@pytest.mark.slow
 def test_wav2vec2_passes_on_digital_zeros_after_speech_and_a_fault_there_does_not(tmp_path):
     model = "facebook/wav2vec2-base-960h"
     right = optimum_export(model, "automatic-speech-recognition")
@@ -214,6 +217,7 @@ def fix_frames(model):
     model.graph.input[0].type.tensor_type.shape.dim[2].dim_value = 3000
 
 
+@pytest.mark.slow
 def test_sherpa_whisper(tmp_path):
     right = sherpa_whisper(WHISPER, tmp_path / "right")
     early = "one = Constant <value_int = 1> () later = Min (offset, one) inner = Add (offset, later)"

@@ -4,6 +4,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from benchmarks.faults import edits
 from devkit.converters import change_constant, to_openvino
 from devkit.projects import MODELS
@@ -11,6 +13,7 @@ from tests.artefacts.optimum import optimum_whisper
 from tests.artefacts.suites import WHISPER, gate, message, verdicts
 
 
+@pytest.mark.slow
 def test_a_stateful_whisper_under_beam_search(tmp_path):
     def wipe(table):
         table[40000] = 0
