@@ -11,11 +11,11 @@ from onnxruntime.quantization import quantize_dynamic
 
 from benchmarks.process import EQUIV, measure
 from benchmarks.real_weights import parse_arguments, write_sample
-from benchmarks.sites import SPLIT
 from benchmarks.tables import header, print_row
 from devkit.projects import read_rows, results_in, write_rows, write_suite
 from harness.results import CostlyNode
 from tests.artefacts.optimum import optimum_export
+from tests.artefacts.suites import SPLIT
 from tests.artefacts.surgery import copy_of
 
 SPEECH = "automatic-speech-recognition"

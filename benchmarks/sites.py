@@ -19,9 +19,9 @@ from harness.specs import Settings
 from harness.suite.sources import Named, weights_folder
 from harness.weights.loading import load_merged
 from tests.artefacts.optimum import optimum_export
+from tests.artefacts.suites import SPLIT
 from tests.artefacts.surgery import copy_of
 
-SPLIT = ("encoder_model", "decoder_model", "decoder_with_past_model")
 MERGED = ("encoder_model", "decoder_model_merged")
 # With Optimum's task, the sets of graphs to take in turn, and a case.
 SUBJECTS = {

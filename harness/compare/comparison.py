@@ -117,7 +117,7 @@ class LogitsComparison:
         if spec.limits.precision == "fp16" and isinstance(spec, GraphsSpec) and not trace.crash:
             family = self.host.family.for_case(item.case)
             for window, call in zip(trace.windows, recording, strict=False):
-                window.overflow = overflow_in_call(self.runtime, family, call.features, call)
+                window.overflow = overflow_in_call(self.runtime, family, call)
         return trace
 
     def _trace(self, item: Item, recording: Recording) -> Trace:

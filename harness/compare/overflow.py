@@ -48,9 +48,9 @@ def first_overflow(run: Callable[[], object]) -> Overflow | None:
     return next(iter(found), None)
 
 
-def overflow_in_call(runtime: GivesLogits, family: Family, features: Tensors, call: Call) -> Overflow | None:
+def overflow_in_call(runtime: GivesLogits, family: Family, call: Call) -> Overflow | None:
     def run() -> None:
-        for session in runtime.start(family, features, None):
+        for session in runtime.start(family, call.features, None):
             if isinstance(session, Steps):
                 # One pass holds the values of all steps, and two steps show that the cached graph runs alike.
                 session.uncached(call.prompt + call.path[:-1])
