@@ -36,7 +36,7 @@ TEMPLATES.globals.update(phrases=phrases, scope=scope, site_plot=site_plot)
 
 
 def render_html(results: Results) -> str:
-    script = f'"use strict";\n{_joined(_SCRIPTS)}'
+    script = f'"use strict";\n{joined_assets(_SCRIPTS)}'
     data_type, data = _embedded(case_data(results))
     return TEMPLATES.get_template("page.html").render(
         results=results,
@@ -46,7 +46,7 @@ def render_html(results: Results) -> str:
         scored_suites=scored_suites,
         languages_of=languages_of,
         worst_clips=worst_clips,
-        style=_joined(_STYLES),
+        style=joined_assets(_STYLES),
         script=script,
         script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         data_type=data_type,
@@ -54,7 +54,7 @@ def render_html(results: Results) -> str:
     )
 
 
-def _joined(assets: tuple[str, ...]) -> str:
+def joined_assets(assets: tuple[str, ...]) -> str:
     return "\n".join((_HERE / "assets" / name).read_text(encoding="utf-8") for name in assets)
 
 

@@ -1,9 +1,7 @@
 """A comparison of two releases as terminal text, and as one HTML page that needs no server and runs no script."""
 
-from pathlib import Path
-
 from harness.report import phrases
-from harness.report.html import TEMPLATES
+from harness.report.html import TEMPLATES, joined_assets
 from harness.report.releases import Comparison, Difference, Note, SuiteComparison, WerChange
 from harness.report.terminal import aligned, format_error, paragraph
 from harness.report.word_diff import exact_diff
@@ -17,7 +15,6 @@ _CLIPS_IN_THE_TERMINAL = 3
 _DIFFERENCES_IN_THE_TERMINAL = 20
 _TITLES: dict[Verdict, str] = {"pass": "No worse", "fail": "Worse", "error": "Could not be compared"}
 _COLUMNS = ("pipeline", "language", "clips", "old WER", "new WER", "change", "95% interval", "no worse")
-_HERE = Path(__file__).parent
 
 
 def _title(comparison: Comparison) -> str:
@@ -122,5 +119,5 @@ def render_comparison(comparison: Comparison, old_name: str, new_name: str) -> s
         most_clips=MAX_CLIPS_ON_THE_PAGE,
         exact_diff=exact_diff,
         count=count,
-        style="\n".join((_HERE / "assets" / name).read_text("utf-8") for name in ("theme.css", "releases.css")),
+        style=joined_assets(("theme.css", "releases.css")),
     )
